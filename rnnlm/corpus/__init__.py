@@ -1,0 +1,1 @@
+"""From text files to tokens and datasets. Never imports torch."""

@@ -1,0 +1,143 @@
+"""From bytes to the text that a model sees. Corpus, prompt and scored text all come through here.
+
+Text travels as blocks of `str`. With byte tokens, bytes that are not UTF-8 ride along as
+surrogate escapes, so none is lost.
+"""
+
+import codecs
+import io
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import webencodings
+
+from rnnlm.corpus.sources import Source
+from rnnlm.errors import UserError
+from rnnlm.limits import MAX_COMBINING_MARKS
+from rnnlm.options import Rule
+from rnnlm.progress import Progress
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    """How a corpus was read. Its vocabulary and checkpoints record this."""
+
+    tokens: str = "chars"
+    unify_newlines: bool = True
+    compose: bool = True  # Unicode NFC
+    is_utf8: bool = True  # false for a byte corpus that was not valid UTF-8
+
+    def __post_init__(self) -> None:
+        if self.tokens not in ("chars", "bytes"):
+            raise ValueError(f"unknown kind of token {self.tokens!r}")
+
+
+BYTES = TextSettings("bytes", unify_newlines=False, compose=False)
+
+
+def _is_encoding(name: str) -> bool:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        return False
+    return True
+
+
+ENCODING = Rule(_is_encoding, "the name of an encoding, such as utf-8, cp1252 or gb18030")
+
+
+def read(sources: Sequence[Source], settings: TextSettings, encoding: str) -> Iterator[str]:
+    """The sources as one text. Where their blocks were cut makes no difference."""
+    last = "\n"
+    sizes = [source.size for source in sources]
+    with Progress("Reading", None if None in sizes else sum(filter(None, sizes)), "bytes") as shown:
+        for source in sources:
+            # Or the last line of one file would run into the first of the next.
+            if last != "\n" and settings.tokens != "bytes":
+                yield (last := "\n")
+            for text in _clean(shown.track(source.blocks()), source.name, settings, encoding):
+                if text:
+                    last = text[-1]
+                    yield text
+
+
+def _clean(
+    blocks: Iterable[bytes], name: str, settings: TextSettings, encoding: str
+) -> Iterator[str]:
+    if settings.tokens == "bytes" and codecs.lookup(encoding).name == "utf-8":
+        return codecs.iterdecode(blocks, "utf-8", "surrogateescape")
+    texts = _decode(blocks, name, encoding)
+    if settings.unify_newlines:
+        texts = _unify_newlines(texts)
+    return _compose(texts, name) if settings.compose else texts
+
+
+def to_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _decode(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]:
+    offset, line = 0, 1
+
+    def counted() -> Iterator[bytes]:
+        nonlocal offset
+        for block in blocks:
+            offset += len(block)
+            yield block
+
+    fallback = webencodings.Encoding(encoding, codecs.lookup(encoding))
+    try:
+        for text in webencodings.iter_decode(counted(), fallback, errors="strict")[0]:
+            # UTF-16 with no byte-order mark is valid UTF-8, and would be misread in silence.
+            if "\0" in text and text.count("\0") > max(2, len(text) // 50):
+                raise UserError(
+                    f"{name} is full of NUL characters: if it is text, name its encoding, such as "
+                    "--encoding utf-16-le; if not, leave it out or use --tokens bytes"
+                )
+            line += text.count("\n")
+            yield text
+    except UnicodeDecodeError as error:
+        line += error.object.count(b"\n", 0, error.start)
+        offset -= len(error.object) - error.start
+        raise UserError(
+            f"{name} is not valid {error.encoding} at line {line} (byte 0x"
+            f"{error.object[error.start]:02x} at offset {offset}); name its encoding with "
+            "--encoding, such as cp1252 or gb18030"
+        ) from error
+    except UnicodeError as error:
+        raise UserError(f"{name} is not valid {encoding} ({error}); change --encoding") from error
+
+
+def _unify_newlines(texts: Iterable[str]) -> Iterator[str]:
+    decoder = io.IncrementalNewlineDecoder(None, translate=True)
+    for text in texts:
+        yield decoder.decode(text)
+    yield decoder.decode("", final=True)
+
+
+def _compose(texts: Iterable[str], name: str) -> Iterator[str]:
+    """NFC. The last base character waits, since the next block may begin with its accent."""
+    waiting = ""
+    for text in texts:
+        text = waiting + text
+        if not text.isascii():
+            _refuse_endless_marks(text, name)
+            text = unicodedata.normalize("NFC", text)
+        cut = max(len(text) - 1, 0)
+        while cut and unicodedata.combining(text[cut]):
+            cut -= 1
+        waiting = text[cut:]
+        yield text[:cut]
+    yield waiting
+
+
+def _refuse_endless_marks(text: str, name: str) -> None:
+    """Normalising sorts each run of marks in quadratic time."""
+    for start in range(0, len(text) - MAX_COMBINING_MARKS, MAX_COMBINING_MARKS):
+        stretch = range(start, start + MAX_COMBINING_MARKS + 1)
+        if all(unicodedata.category(text[index])[0] == "M" for index in stretch):
+            raise UserError(
+                f"{name} has over {MAX_COMBINING_MARKS} combining marks on one character; "
+                "remove them or use --tokens bytes"
+            )
