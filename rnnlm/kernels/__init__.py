@@ -1,0 +1,1 @@
+"""The tuned CPU path. It works on NumPy arrays and never imports torch."""

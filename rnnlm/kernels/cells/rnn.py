@@ -1,0 +1,50 @@
+"""h' = tanh(x Wx + h Wh + b), with zoneout."""
+
+from rnnlm.kernels import buffers
+from rnnlm.kernels.buffers import Floats
+from rnnlm.kernels.cells.base import Arrays, Forward, Gradients
+from rnnlm.kernels.inputs import Input
+from rnnlm.kernels.plan import Plan
+from rnnlm.kernels.pointwise import pointwise
+from rnnlm.kernels.vectors import Vector, tanh
+
+
+@pointwise
+def _update(c: Vector, h: Vector, z: Vector) -> tuple[Vector, ...]:
+    c = tanh(c)
+    return c, (1 - z) * h + z * c
+
+
+@pointwise
+def _update_backward(d_y: Vector, d_h: Vector, c: Vector, z: Vector) -> tuple[Vector, ...]:
+    d_new = d_y + d_h
+    return d_new * z * (1 - c * c), d_new * (1 - z)
+
+
+def forward(
+    plan: Plan, x: Input, state: Arrays, weights: Arrays, zoneout: Arrays, state_only: bool
+) -> Forward:
+    weight, bias = weights
+    hidden = len(bias)
+    h, c = plan.history(state[0]), plan.saved(hidden)
+    x.project(plan, c, weight[:-hidden], bias)
+    with plan.recurrence():
+        plan.product(c, h[:-1], weight[-hidden:], c)
+        plan.apply(_update, [c, h[:-1], zoneout[0]], [c, h[1:]])
+    return Forward(h[1:], [h], [c])
+
+
+def backward(
+    plan: Plan, x: Input, forward: Forward, weights: Arrays, zoneout: Arrays,
+    d_output: Floats, d_state: Arrays,
+) -> Gradients:  # fmt: skip
+    (weight, bias), (h,), (c,), (d_h,) = weights, forward.histories, forward.saved, d_state
+    hidden = len(bias)
+    d_weight, d_bias = buffers.zeros(*weight.shape), buffers.zeros(hidden)
+    d_c = plan.sequence(hidden)
+    with plan.recurrence():
+        plan.apply(_update_backward, [d_output, d_h, c, zoneout[0]], [d_c, d_h])
+        plan.product(d_h, d_c, weight[-hidden:].T, d_h)
+    plan.weight_gradient(d_weight[-hidden:], h[:-1], d_c)
+    d_x = x.finish_backward(plan, d_c, weight[:-hidden], d_weight[:-hidden], d_bias)
+    return Gradients(d_x, d_state, [d_weight, d_bias])

@@ -1,0 +1,74 @@
+"""A layer's input, and the product with the input weights that every cell starts with."""
+
+from rnnlm.kernels import buffers
+from rnnlm.kernels.buffers import Floats
+from rnnlm.kernels.plan import Ids, Plan
+
+
+class Dense:
+    """Any sequence of vectors."""
+
+    def __init__(self, values: Floats) -> None:
+        self.values = values
+
+    def read(self, plan: Plan) -> Floats:
+        return self.values
+
+    def project(self, plan: Plan, out: Floats, weight: Floats, bias: Floats) -> None:
+        """out = input @ weight + bias"""
+        plan.product(out, self.values, weight, bias)
+
+    def finish_backward(
+        self, plan: Plan, d_out: Floats, weight: Floats, d_weight: Floats, d_bias: Floats,
+        d_input: Floats | None = None,
+    ) -> Floats:  # fmt: skip
+        """Run a backward plan to its end through `project`, and return the input's gradient.
+
+        `d_input` is what has reached the input by other paths.
+        """
+        total = plan.sequence(len(weight)) if d_input is None else d_input
+        plan.product(total, d_out, weight.T, d_input)
+        plan.weight_gradient(d_weight, self.values, d_out, d_bias)
+        plan.run()
+        return total
+
+
+class Lookup:
+    """Rows of an embedding table. Their products are computed once a token, not once a position."""
+
+    def __init__(self, table: Floats, ids: Ids) -> None:
+        self.table, self.ids = table, ids
+
+    def read(self, plan: Plan) -> Floats:
+        values = plan.scratch(self.table.shape[1])
+        plan.look_up(values, self.table, self.ids)
+        return values
+
+    def project(self, plan: Plan, out: Floats, weight: Floats, bias: Floats) -> None:
+        by_token = self._token_plan(plan)
+        projected = by_token.sequence(weight.shape[1])
+        by_token.product(projected, self.table, weight, bias)
+        by_token.run()
+        plan.look_up(out, projected[0], self.ids)
+
+    def finish_backward(
+        self, plan: Plan, d_out: Floats, weight: Floats, d_weight: Floats, d_bias: Floats,
+        d_input: Floats | None = None,
+    ) -> Floats:  # fmt: skip
+        """As for `Dense`, but the gradient is that of the table."""
+        d_projected = buffers.zeros(1, len(self.table), weight.shape[1])
+        d_table = buffers.zeros(1, *self.table.shape)
+        plan.look_up_gradient(d_projected[0], self.ids, d_out)
+        if d_input is not None:
+            plan.look_up_gradient(d_table[0], self.ids, d_input)
+        plan.run()
+        by_token = self._token_plan(plan)
+        rows = Dense(self.table[None])
+        rows.finish_backward(by_token, d_projected, weight, d_weight, d_bias, d_table)
+        return d_table.reshape(self.table.shape)
+
+    def _token_plan(self, plan: Plan) -> Plan:
+        return Plan(1, len(self.table), threads=plan.threads, bf16=plan.bf16)
+
+
+Input = Dense | Lookup
