@@ -1,0 +1,1 @@
+"""Layers and the model, as PyTorch modules. Sequences are time-major: (steps, rows, ...)."""

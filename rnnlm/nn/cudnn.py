@@ -1,0 +1,24 @@
+"""An LSTM with no zoneout through PyTorch's own operator, which is cuDNN on CUDA."""
+
+import torch
+from torch import Tensor
+
+from rnnlm.nn.reference import Result, Tensors
+
+
+def lstm(x: Tensor, state: Tensors, weights: Tensors, dtype: torch.dtype) -> Result:
+    # cuDNN wants the weights in one block of memory.
+    block = torch.cat([weight.to(dtype).flatten() for weight in weights])
+    parts = block.split([weight.numel() for weight in weights])
+    output, h, c = torch.lstm(
+        x.to(dtype),
+        [part.to(dtype).unsqueeze(0).contiguous() for part in state],
+        [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)],
+        has_biases=True,
+        num_layers=1,
+        dropout=0.0,
+        train=torch.is_grad_enabled(),  # cuDNN has no backward pass otherwise
+        bidirectional=False,
+        batch_first=False,
+    )
+    return output.to(x.dtype), (h[0].to(x.dtype), c[0].to(x.dtype))

@@ -1,0 +1,142 @@
+"""The language model: a list of layers, each on its own device."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rnnlm.checkpoint import Layer
+from rnnlm.nn import cpu
+from rnnlm.nn.layers import RECURRENT, Dropout, Recurrent
+from rnnlm.nn.swap import swapping_out
+
+State = list[tuple[Tensor, ...]]
+
+
+def device_of(layer: nn.Module) -> torch.device:
+    return next(itertools.chain(layer.parameters(), layer.buffers())).device
+
+
+class LanguageModel(nn.Module):
+    """`logits, state = model(tokens, state)`, with `tokens` of shape (steps, rows).
+
+    The state has an entry for each recurrent layer, on that layer's device. None is zero.
+    Layers that come with no tensors start at random.
+    """
+
+    def __init__(self, layers: Sequence[Layer], backend: str = "auto") -> None:
+        super().__init__()
+        self.specs = [dataclasses.replace(layer, tensors={}) for layer in layers]
+        self.backend = backend
+        self.layers = nn.ModuleList(_module(layer, backend) for layer in layers)
+        self._swapped: set[int] = set()
+
+    def export(self) -> list[Layer]:
+        """The layers as arrays. Those on the CPU share their memory with the model."""
+        return [
+            dataclasses.replace(
+                spec, tensors={name: p.numpy(force=True) for name, p in layer.named_parameters()}
+            )
+            for spec, layer in zip(self.specs, self.layers, strict=True)
+        ]
+
+    def swap_out(self, number: int) -> None:
+        layer = self.layers[number]
+        if isinstance(layer, Recurrent):
+            layer.swap_out = True
+        else:
+            self._swapped.add(number)
+
+    @property
+    def state_devices(self) -> list[torch.device]:
+        return [device_of(layer) for layer in self.layers if isinstance(layer, Recurrent)]
+
+    def forward(self, tokens: Tensor, state: State | None = None) -> tuple[Tensor, State]:
+        x, state = self._features(tokens, state)
+        return self._apply_layer(len(self.layers) - 1, x), state
+
+    def advance(self, tokens: Tensor, state: State | None = None) -> State:
+        """The state after the tokens, with no gradients and no work that only logits need."""
+        with torch.no_grad():
+            return self._features(tokens, state, state_only=True)[1]
+
+    def loss(
+        self,
+        tokens: Tensor,
+        targets: Tensor,
+        mask: Tensor | None = None,
+        state: State | None = None,
+    ) -> tuple[Tensor, State]:
+        """The mean cross-entropy in nats, weighted by the mask."""
+        x, state = self._features(tokens, state)
+        output = self.layers[-1]
+        assert isinstance(output, nn.Linear)
+        device = output.weight.device
+        weights = torch.ones(targets.numel()) if mask is None else mask.flatten().float()
+        shares = (weights / weights.sum()).to(device)
+        x, targets = x.flatten(0, 1).to(device), targets.flatten().to(device)
+        if self.backend == "auto" and cpu.supports(output.weight):
+            return cpu.output_loss(x, output, targets, shares), state
+        logits = self._apply_layer(len(self.layers) - 1, x).to(output.weight.dtype)
+        losses = functional.cross_entropy(logits, targets.long(), reduction="none")
+        return (losses * shares).sum(), state
+
+    def _features(
+        self, tokens: Tensor, state: State | None, state_only: bool = False
+    ) -> tuple[Tensor, State]:
+        """What the output layer reads."""
+        recurrent = [number for number, spec in enumerate(self.specs) if spec.is_recurrent]
+        before = dict(zip(recurrent, state, strict=True)) if state else {}
+        after: State = []
+        x: Any = self._embed(tokens)
+        for number in range(1, recurrent[-1] + 1 if state_only else len(self.layers) - 1):
+            if number not in recurrent:
+                x = self._apply_layer(number, x)
+                continue
+            layer = self.layers[number]
+            x, final = layer(
+                x if isinstance(x, cpu.Embedded) else x.to(device_of(layer)),
+                before.get(number),
+                state_only=state_only and number == recurrent[-1],
+            )
+            after.append(final)
+        return x, after
+
+    def _embed(self, tokens: Tensor) -> Tensor | cpu.Embedded:
+        embedding, first = self.layers[:2]
+        if (
+            isinstance(first, Recurrent)
+            and first.uses_kernels
+            and device_of(embedding).type == "cpu"
+        ):
+            used, ids = tokens.cpu().unique(return_inverse=True)
+            if 2 * len(used) <= tokens.numel():
+                return cpu.Embedded(embedding(used), ids)
+        return self._apply_layer(0, tokens)
+
+    def _apply_layer(self, number: int, x: Tensor) -> Tensor:
+        layer = self.layers[number]
+        is_swapped = number in self._swapped
+        with swapping_out([*layer.parameters()]) if is_swapped else contextlib.nullcontext():
+            y: Tensor = layer(x.to(device_of(layer)))
+        return y
+
+
+def _module(layer: Layer, backend: str) -> nn.Module:
+    module: nn.Module
+    if layer.kind == "Dropout":
+        module = Dropout(layer.rate)
+    elif layer.is_recurrent:
+        module = RECURRENT[layer.kind](
+            layer.input_dim, layer.hidden_dim, layer.rate, layer.depth_rate, backend=backend
+        )
+    else:
+        module = getattr(nn, layer.kind)(layer.input_dim, layer.hidden_dim)
+    if layer.tensors:
+        module.load_state_dict({name: torch.tensor(v) for name, v in layer.tensors.items()})
+    return module
