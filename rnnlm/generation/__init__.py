@@ -1,0 +1,1 @@
+"""Sampling and scoring. On the CPU, nothing here imports torch."""
