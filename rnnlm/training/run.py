@@ -1,0 +1,180 @@
+"""A run: how it starts, is saved, and resumes."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from rnnlm.checkpoint import Checkpoint, Layer, bundle
+from rnnlm.corpus.dataset import Dataset, open_dataset
+from rnnlm.errors import UserError
+from rnnlm.limits import MIN_TRAIN_TOKENS
+from rnnlm.nn.placement import assign_devices, check_layer_number
+from rnnlm.options import flag_name
+from rnnlm.training.architecture import starting_layers
+from rnnlm.training.batches import Epoch
+from rnnlm.training.history import Position, Stats
+from rnnlm.training.learner import Learner
+from rnnlm.training.memory import check_fits
+from rnnlm.training.options import CHANGEABLE, TrainOptions
+from rnnlm.training.run_files import RunFiles
+
+log = logging.getLogger(__name__)
+
+_PATH_OPTIONS = ("input_h5", "input_json")
+
+
+@dataclass
+class Run:
+    options: TrainOptions
+    dataset: Dataset
+    files: RunFiles
+    learner: Learner
+    position: Position
+    stats: Stats
+
+    def save(self) -> None:
+        """Save all that resuming needs. Just after an epoch, write its checkpoint too.
+
+        The resume state goes first and is one file, so a resumed run can write the rest again.
+        """
+        checkpoint, learner_arrays = self._checkpoint(), self.learner.export()
+        tensors = (tensor for layer in checkpoint.layers for tensor in layer.tensors.values())
+        if not all(np.isfinite(tensor).all() for tensor in tensors):
+            raise diverged("the weights are no longer finite")
+        facts = {
+            "options": dataclasses.asdict(self.options),
+            "folder": os.getcwd(),
+            "dataset": self.dataset.digest,
+            "position": vars(self.position),
+        }
+        stats = {f"stats.{name}": np.array(values) for name, values in vars(self.stats).items()}
+        bundle.write(
+            self.files.resume_path, bundle.Bundle(checkpoint, facts, learner_arrays | stats)
+        )
+        self.publish()
+
+    def publish(self) -> None:
+        if self.position.epoch and not self.position.step:
+            epoch = self.position.epoch - 1
+            self.files.publish(epoch, self._checkpoint(), self.stats, self.options.keep_last)
+
+    def _checkpoint(self) -> Checkpoint:
+        options = dataclasses.asdict(self.options)
+        # Checkpoints get shared, so they hold file names without the folders.
+        for name in (*_PATH_OPTIONS, "load_model", "checkpoint_name"):
+            options[name] = options[name] and os.path.basename(options[name])
+        notes = {"options": options, "updates": self.position.updates}
+        return Checkpoint(self.learner.model.export(), self.dataset.vocabulary, notes)
+
+
+def diverged(cause: str) -> UserError:
+    return UserError(f"training diverged: {cause}; start again with a lower --learning-rate")
+
+
+@contextlib.contextmanager
+def open_run(flags: Mapping[str, Any]) -> Iterator[Run]:
+    """`flags` holds only what the user gave. Everything is checked before any file changes."""
+    options = TrainOptions(**flags)
+    files = RunFiles(options.checkpoint_name)
+    if options.resume and not files.resume_path.is_file():
+        raise UserError(
+            f"there is no run to resume: {files.resume_path} is missing; check --checkpoint-name, "
+            "or drop --resume"
+        )
+    with files.locked(), contextlib.ExitStack() as stack:
+        saved = bundle.read(files.resume_path) if options.resume else None
+        if saved:
+            options = _resumed_options(saved, flags)
+        elif options.seed is None:
+            options = dataclasses.replace(options, seed=secrets.randbits(31))
+        dataset = stack.enter_context(
+            open_dataset(options.input_h5, options.input_json, options.use_masks)
+        )
+        _check_dataset(dataset, options, saved)
+        yield (
+            _resume(saved, options, dataset, files)
+            if saved
+            else _start(options, flags, dataset, files)
+        )
+
+
+def _start(
+    options: TrainOptions, flags: Mapping[str, Any], dataset: Dataset, files: RunFiles
+) -> Run:
+    layers, options = starting_layers(options, flags, dataset.vocabulary)
+    run = Run(options, dataset, files, _learner(layers, options, dataset), Position(), Stats())
+    files.set_aside_earlier_run()
+    run.save()
+    return run
+
+
+def _resume(saved: bundle.Bundle, options: TrainOptions, dataset: Dataset, files: RunFiles) -> Run:
+    learner = _learner(saved.checkpoint.layers, options, dataset)
+    learner.restore(saved.arrays)
+    stats = Stats(**{name: saved.arrays[f"stats.{name}"].tolist() for name in vars(Stats())})
+    run = Run(options, dataset, files, learner, Position(**saved.facts["position"]), stats)
+    log.info("Resuming at epoch %d, step %d", run.position.epoch, run.position.step)
+    run.publish()
+    return run
+
+
+def _learner(layers: Sequence[Layer], options: TrainOptions, dataset: Dataset) -> Learner:
+    devices = assign_devices(len(layers), options.device, options.layerdevices)
+    for number in options.swapoutlayers:
+        check_layer_number(number, len(layers), "--swapoutlayers")
+    epochs = (Epoch(dataset.splits["train"], options, n) for n in (0, options.num_epochs - 1))
+    check_fits(layers, devices, max(e.length * e.rows for e in epochs), options.swapoutlayers)
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    torch.manual_seed(options.seed)
+    return Learner(layers, devices, options)
+
+
+def _resumed_options(saved: bundle.Bundle, flags: Mapping[str, Any]) -> TrainOptions:
+    stored = dict(saved.facts["options"])
+    # The dataset is looked for from here first, in case the whole project has moved.
+    for name in _PATH_OPTIONS:
+        if stored[name] and not os.path.exists(stored[name]):
+            stored[name] = os.path.join(saved.facts["folder"], stored[name])
+    if "input_h5" in flags and flags["input_h5"] != saved.facts["options"]["input_h5"]:
+        stored["input_json"] = None
+    if "device" in flags:
+        stored["layerdevices"] = ()
+    # The run is wherever it was found, even if that is the default name.
+    stored["checkpoint_name"] = TrainOptions(**flags).checkpoint_name
+
+    before, after = TrainOptions(**stored), TrainOptions(**stored | dict(flags))
+    for name in sorted(flags.keys() - CHANGEABLE):
+        if getattr(before, name) != getattr(after, name):
+            raise UserError(
+                f"{flag_name(name)} is {getattr(before, name)} in the saved run and cannot change "
+                "with --resume; drop it, or start a new run with --load-model"
+            )
+    position = Position(**saved.facts["position"])
+    if after.num_epochs < position.epoch + bool(position.step):
+        raise UserError(f"--num-epochs is too low: the run has reached epoch {position.epoch}")
+    return after
+
+
+def _check_dataset(dataset: Dataset, options: TrainOptions, saved: bundle.Bundle | None) -> None:
+    if saved and saved.facts["dataset"] != dataset.digest:
+        raise UserError(
+            f"the dataset {options.input_h5} has changed since the run began; point --input-h5 at "
+            "the original, or start a new run with --load-model"
+        )
+    if len(dataset.splits["train"]) < MIN_TRAIN_TOKENS:
+        raise UserError(f"{options.input_h5} has fewer than {MIN_TRAIN_TOKENS} tokens to train on")
+    if options.patience and len(dataset.splits["val"]) < 2:
+        raise UserError("--patience needs a validation split; preprocess with --val-frac above 0")
+    if options.use_masks and not any(
+        block.mask is not None and block.mask.any() for block in dataset.splits["train"].blocks()
+    ):
+        raise UserError("the masks hide all the training text; change --mask-regex")
