@@ -125,7 +125,7 @@ def recur(
     tensors = [tensor.float() for tensor in (x, *state, *weights)]
     saves = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     call = _Call(kind, ids, len(state), zoneout, _wants_bf16(), saves, state_only and not saves)
-    y, *final = _Recurrence.apply(call, *tensors)
+    y, *final = _Recurrence.apply(call, *tensors)  # type: ignore[no-untyped-call]
     return y, tuple(final)
 
 
@@ -153,5 +153,5 @@ def output_loss(x: Tensor, layer: torch.nn.Linear, targets: Tensor, shares: Tens
     if not 0 <= int(targets.min()) <= int(targets.max()) < layer.out_features:
         raise IndexError("a target is outside the vocabulary")
     arguments = x.float(), layer.weight, layer.bias, targets, shares
-    loss: Tensor = _OutputLoss.apply(*arguments)
+    loss: Tensor = _OutputLoss.apply(*arguments)  # type: ignore[no-untyped-call]
     return loss

@@ -1,0 +1,1 @@
+"""`make bench`: rnnlm beside its peers, in one run."""
