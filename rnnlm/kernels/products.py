@@ -8,23 +8,26 @@ from rnnlm.kernels import jit
 from rnnlm.kernels.driver import DEPTH, IS_BF16, MULTIPLY, operand
 from rnnlm.kernels.machine import call_address, instructions, longs_at, words_at
 from rnnlm.kernels.target import LANES, PANEL
-from rnnlm.kernels.tiles import PANEL_BYTES
-from rnnlm.kernels.vectors import INT64, Lanes
+from rnnlm.kernels.tiles import LINE_BYTES, PANEL_BYTES
+from rnnlm.kernels.vectors import INT64, Lanes, prefetch
 
 # Blocks that keep a panel in the first-level cache, and a packed block in the second.
 _DEPTH_BLOCK = 256
-_GRADIENT_DEPTH = 128
+_GRADIENT_DEPTH = 192
 _GRADIENT_ROWS = 128
 _GRADIENT_COLUMNS = 384
 _TRANSPOSE_BLOCK = 64
+_ROWS_AHEAD = 6
 
 _FLOAT_ONE = 0x3F800000
 _BFLOAT_ONES = 0x3F803F80
 
 
 @instructions(types.void)
-def _copy_panel_row(builder: Any, target: Any, source: Any, columns: Any) -> None:
-    """Copy up to a panel's width of floats, and pad with zeros."""
+def _copy_panel_row(builder: Any, target: Any, source: Any, columns: Any, later: Any) -> None:
+    """Copy up to a panel's width of floats, and pad with zeros. Fetch the row `later`."""
+    for offset in range(0, PANEL_BYTES, LINE_BYTES):
+        prefetch(builder, builder.add(later, INT64(offset)))
     starts = [INT64(column) for column in range(0, PANEL, LANES)]
     with builder.if_else(builder.icmp_signed(">=", columns, INT64(PANEL))) as (whole, ragged):
         with whole:
@@ -55,7 +58,7 @@ def _pack_rows(
             row = target + panel * panel_stride + word * PANEL_BYTES
             start = source + index * stride + panel * PANEL_BYTES
             width = columns - panel * PANEL
-            _copy_panel_row(row, start, width)
+            _copy_panel_row(row, start, width, start + _ROWS_AHEAD * stride)
             if bf16:
                 packed, below = words_at(row), words_at(start + stride)
                 paired = min(width, PANEL) if index + 1 < depth else 0
@@ -147,10 +150,11 @@ def weight_gradient(
     right, right_stride = operand(operation, 2, step, row)
     sums, height = operand(operation, 3, step, row)[0], operand(operation, 4, step, row)[0]
 
-    panel_stride = _GRADIENT_DEPTH * PANEL_BYTES
+    # One spare row, or all the panels would compete for the same sets of the cache.
+    panel_stride = (_GRADIENT_DEPTH + 1) * PANEL_BYTES
     packed_left = workspace
-    packed_right = packed_left + 4 * _GRADIENT_DEPTH * _GRADIENT_ROWS
-    one = packed_right + 4 * _GRADIENT_DEPTH * _GRADIENT_COLUMNS
+    packed_right = packed_left + _GRADIENT_ROWS // PANEL * panel_stride
+    one = packed_right + _GRADIENT_COLUMNS // PANEL * panel_stride
     words_at(one)[0] = _BFLOAT_ONES if bf16 else _FLOAT_ONE
 
     for first in range(column, column + columns, _GRADIENT_COLUMNS):

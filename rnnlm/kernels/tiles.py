@@ -7,6 +7,7 @@ In bfloat16, each 32-bit word holds two neighbouring depths, and sums stay float
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +16,10 @@ from numba import extending, types
 from numba.core import cgutils
 
 from rnnlm.kernels.target import HAS_BF16, LANES, PANEL, TILE_ROWS, TILE_VECTORS
-from rnnlm.kernels.vectors import FLOAT, FLOATS, INT64, INTS, Lanes, Vector, call, spread
+from rnnlm.kernels.vectors import FLOAT, FLOATS, INT64, INTS, Lanes, Vector, call, prefetch, spread
 
 PANEL_BYTES = 4 * PANEL
+LINE_BYTES = 64
 
 # One or two rows of one panel are too few sums to hide the latency of a multiply-add.
 _PANELS_FOR_ONE_ROW = 8 // TILE_VECTORS
@@ -58,49 +60,52 @@ class _Bfloats(ir.Type):
 
 def _emit_tile(builder: Any, rows: int, panels: int, bf16: bool, values: list[Any]) -> None:
     out, out_stride, base, base_stride, left, left_stride, left_step = values[:7]
-    right, right_stride, depth, columns = values[7:]
+    right, right_stride, ahead, ahead_step, depth, columns = values[7:]
     vectors = panels * TILE_VECTORS
-    sums = [[cgutils.alloca_once(builder, FLOATS) for _ in range(vectors)] for _ in range(rows)]
+    zero = FLOATS([0.0] * LANES)
+    sums = [[cgutils.alloca_once_value(builder, zero) for _ in range(vectors)] for _ in range(rows)]
     multiply_add = _multiply_add_pairs if bf16 else _multiply_add
 
     def advance(address: Any, stride: Any, count: Any) -> Any:
-        return builder.add(address, builder.mul(stride, count))
+        return builder.add(
+            address, builder.mul(stride, INT64(count) if isinstance(count, int) else count)
+        )
 
-    def for_each_sum(address: Any, stride: Any, move: Callable[..., None]) -> None:
-        def emit(lanes_at: Callable[[Any], Lanes]) -> None:
-            for vector in range(vectors):
-                column = INT64(vector * LANES)
-                lanes = lanes_at(column)
-                for row in range(rows):
-                    move(lanes, advance(address, stride, INT64(row)), column, sums[row][vector])
+    # The base is added last, which gives it and the result time to reach the cache.
+    for address, stride in ((base, base_stride), (out, out_stride)):
+        for row, line in itertools.product(range(rows), range(panels * PANEL_BYTES // LINE_BYTES)):
+            prefetch(builder, advance(advance(address, stride, row), INT64(LINE_BYTES), line))
 
-        is_whole = builder.icmp_signed(">=", columns, INT64(vectors * LANES))
-        with builder.if_else(is_whole, likely=True) as (whole, ragged):
-            with whole:
-                emit(lambda _: Lanes(builder))
-            with ragged:
-                emit(lambda column: Lanes.first(builder, builder.sub(columns, column)))
-
-    def load(lanes: Lanes, address: Any, column: Any, slot: Any) -> None:
-        builder.store(lanes.load(address, column).value, slot)
-
-    def store(lanes: Lanes, address: Any, column: Any, slot: Any) -> None:
-        lanes.store(address, column, Vector(builder, builder.load(slot)))
-
-    for_each_sum(base, base_stride, load)
     with cgutils.for_range(builder, depth) as loop:
+        if rows > 2:
+            prefetch(builder, advance(ahead, ahead_step, loop.index))
         right_row = advance(right, INT64(PANEL_BYTES), loop.index)
         weights = [
-            Lanes(builder).load(advance(right_row, right_stride, INT64(panel)), INT64(column))
+            Lanes(builder).load(advance(right_row, right_stride, panel), INT64(column))
             for panel in range(panels)
             for column in range(0, PANEL, LANES)
         ]
         for row in range(rows):
-            address = advance(advance(left, left_stride, INT64(row)), left_step, loop.index)
+            address = advance(advance(left, left_stride, row), left_step, loop.index)
             factor = spread(builder, builder.load(builder.inttoptr(address, FLOAT.as_pointer())))
             for weight, slot in zip(weights, sums[row], strict=True):
                 builder.store(multiply_add(builder, factor, weight.value, builder.load(slot)), slot)
-    for_each_sum(out, out_stride, store)
+
+    def finish(lanes_at: Callable[[Any], Lanes]) -> None:
+        for vector in range(vectors):
+            column = INT64(vector * LANES)
+            lanes = lanes_at(column)
+            for row in range(rows):
+                total = Vector(builder, builder.load(sums[row][vector]))
+                total += lanes.load(advance(base, base_stride, row), column)
+                lanes.store(advance(out, out_stride, row), column, total)
+
+    is_whole = builder.icmp_signed(">=", columns, INT64(vectors * LANES))
+    with builder.if_else(is_whole, likely=True) as (whole, ragged):
+        with whole:
+            finish(lambda _: Lanes(builder))
+        with ragged:
+            finish(lambda column: Lanes.first(builder, builder.sub(columns, column)))
 
 
 @extending.intrinsic(prefer_literal=True)
@@ -125,17 +130,21 @@ def multiplier(bf16: bool) -> Callable[..., None]:
         tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
         short, taller = rows // tiles, rows % tiles
         wide = _PANELS_FOR_ONE_ROW if rows == 1 else _PANELS_FOR_TWO_ROWS if rows == 2 else 1
+        # The tiles of one panel share the work of fetching the next.
+        ahead_step = (PANEL_BYTES + tiles - 1) // tiles
         column = 0
         while column < columns:
             panels = wide if columns - column >= wide * PANEL else 1
-            row = 0
+            row, panel = 0, right + column // PANEL * right_stride
             for number in range(tiles):
                 height = short + (number < taller)
                 tile = (
                     out + row * out_stride + 4 * column, out_stride,
                     base + row * base_stride + 4 * column, base_stride,
                     left + row * left_stride, left_stride, left_step,
-                    right + column // PANEL * right_stride, right_stride, depth, columns - column,
+                    panel, right_stride,
+                    panel + right_stride + number * depth * ahead_step, ahead_step,
+                    depth, columns - column,
                 )  # fmt: skip
                 if height == 6:
                     _tile(6, 1, bf16, tile)

@@ -23,6 +23,12 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
+def prefetch(builder: Any, address: Any) -> None:
+    """Start to fetch a cache line. Any address is safe."""
+    pointer = builder.inttoptr(address, FLOAT.as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(3), INT32(1))
+
+
 def spread(builder: Any, scalar: Any) -> Any:
     """Copy a scalar into every lane."""
     empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
