@@ -15,11 +15,10 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     for name in ("vocabulary", "layers", "width", "batch", "length", "steps"):
         parser.add_argument(f"--{name}", type=int, required=True)
-    parser.add_argument("--cell", default="LSTM")
     options = parser.parse_args()
 
     embedding = nn.Embedding(options.vocabulary, options.width)
-    cells = getattr(nn, options.cell)(options.width, options.width, options.layers)
+    cells = nn.LSTM(options.width, options.width, options.layers)
     output = nn.Linear(options.width, options.vocabulary)
     parameters = [*embedding.parameters(), *cells.parameters(), *output.parameters()]
     optimizer = torch.optim.AdamW(parameters, lr=0.002, weight_decay=0, fused=True)
