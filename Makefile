@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test lint bench clean
+.PHONY: install demo test lint crash-check bench clean
 
 install: $(READY)
 
@@ -29,6 +29,9 @@ lint: $(READY)
 
 test: lint
 	$(BIN)/pytest
+
+crash-check: $(READY)
+	$(BIN)/python -m tests.crashes random 200
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)

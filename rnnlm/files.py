@@ -53,12 +53,12 @@ def describe(error: OSError) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        content = file.read(MAX_JSON_BYTES + 1)
-    if len(content) > MAX_JSON_BYTES:
+    size = path.stat().st_size
+    if size > MAX_JSON_BYTES:
         raise UserError(f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MB for a JSON file")
     try:
-        document = json.loads(content)
+        with path.open("rb") as file:
+            document = json.loads(file.read(size))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON, so it may be cut off: {error}") from error
     if not isinstance(document, dict):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rnnlm import files
 from rnnlm.checkpoint import storage
 from rnnlm.checkpoint.layers import Checkpoint, Layer, check, check_size
-from rnnlm.corpus.vocabulary import Vocabulary
+from rnnlm.corpus.vocabulary import Vocabulary, own_keys
 from rnnlm.errors import UserError
 
 Weights = NDArray[np.float32]
@@ -69,7 +69,7 @@ def read(path: Path) -> Checkpoint:
         raise UserError(f"{path} has no layers, so it is not a checkpoint")
     weights_path = path.with_suffix(".0")
     with files.parsing(path):
-        own = document.get("rnnlm") or {}
+        own = own_keys(document, path) or {}
         # NAME_best is two files that cannot be replaced at once. In between, the epoch's serves.
         twin = [path.with_name(own["same_weights_as"])] if "same_weights_as" in own else []
         for candidate in filter(Path.is_file, [weights_path, *twin]):

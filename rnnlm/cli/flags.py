@@ -23,6 +23,10 @@ _REFUSED = {
 }
 
 
+# Put before each value, since argparse swallows one that is "--". No argument can hold it.
+_GUARD = "\0"
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message.removeprefix('argument ')}; see --help")
@@ -78,6 +82,8 @@ def _standardised(arguments: Sequence[str], takes_one: Mapping[str, bool]) -> li
             raise UserError(f"{argument.partition('=')[0]} is not a flag of this command; {advice}")
         if value is None and takes_one[name] and (following := next(remaining, None)) is not None:
             value = f"={following}"
+        if value and takes_one[name]:
+            value = f"={_GUARD}{value[1:]}"
         result.append("-h" if name == "--h" else name + (value or ""))
     return result
 
@@ -99,6 +105,7 @@ def _argument_settings(field: dataclasses.Field[Any]) -> dict[str, Any]:
 
 def _explained(convert: Callable[[str], Any], wanted: str) -> Callable[[str], Any]:
     def converter(text: str) -> Any:
+        text = text.removeprefix(_GUARD)
         try:
             return convert(text)
         except ValueError as error:

@@ -81,6 +81,7 @@ def preprocess(options: PreprocessOptions) -> Summary:
         path.parent.mkdir(parents=True, exist_ok=True)
     # Beside the output, since the system's temporary folder is often held in memory.
     with (
+        files.replacing(h5_path) as partial,
         tempfile.TemporaryFile(dir=h5_path.parent) as id_file,
         tempfile.TemporaryFile(dir=h5_path.parent) as mask_file,
     ):
@@ -101,9 +102,8 @@ def preprocess(options: PreprocessOptions) -> Summary:
         settings = dataclasses.replace(start.settings, is_utf8=is_utf8)
         vocabulary = Vocabulary(tuple(tokenizer.tokens), settings)
         spools = {"": ids, "_mask": weights} if pattern else {"": ids}
-        with files.replacing(h5_path) as partial:
-            _write_h5(partial, spools, sizes, vocabulary)
-            files.write_json(json_path, vocabulary.to_json())
+        _write_h5(partial, spools, sizes, vocabulary)
+        files.write_json(json_path, vocabulary.to_json())
     return Summary(h5_path, json_path, vocabulary, sizes, masked if pattern else None)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from rnnlm import files
 from rnnlm.errors import UserError
 
 BLOCK_BYTES = 1 << 18
@@ -38,9 +39,12 @@ class Source:
         return cls(name, len(content), lambda: io.BytesIO(content))
 
     def blocks(self) -> Iterator[bytes]:
-        with self.open() as file:
-            while block := file.read(BLOCK_BYTES):
-                yield block
+        try:
+            with self.open() as file:
+                while block := file.read(BLOCK_BYTES):
+                    yield block
+        except OSError as error:
+            raise UserError(f"cannot read {self.name}: {files.describe(error)}") from error
 
 
 def find(names: Sequence[str]) -> list[Source]:

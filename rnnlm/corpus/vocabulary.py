@@ -55,12 +55,7 @@ class Vocabulary:
     @classmethod
     def from_json(cls, document: dict[str, Any], path: Path) -> "Vocabulary":
         with files.parsing(path):
-            own = document.get("rnnlm")
-            if own is not None and own["format_version"] != FORMAT_VERSION:
-                raise UserError(
-                    f"{path} has format version {own['format_version']!r}, and this rnnlm reads "
-                    f"version {FORMAT_VERSION}; upgrade rnnlm"
-                )
+            own = own_keys(document, path)
             entries = document["idx_to_token"]
             if len(entries) > MAX_VOCABULARY:
                 raise UserError(f"{path} has more than the limit of {MAX_VOCABULARY:,} tokens")
@@ -99,6 +94,17 @@ class Vocabulary:
         errors = "replace" if self.settings.is_utf8 else "surrogateescape"
         joined = (b"".join([self.tokens[index] for index in chunk]) for chunk in chunks)
         return (text.encode(errors=errors) for text in codecs.iterdecode(joined, "utf-8", errors))
+
+
+def own_keys(document: dict[str, Any], path: Path) -> dict[str, Any] | None:
+    """What rnnlm added to a JSON file, or None if another tool wrote it."""
+    own: dict[str, Any] | None = document.get("rnnlm")
+    if own is not None and own["format_version"] != FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {own['format_version']!r}, and this rnnlm reads "
+            f"version {FORMAT_VERSION}; upgrade rnnlm"
+        )
+    return own
 
 
 def as_text(token: bytes) -> str | None:
