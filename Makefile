@@ -8,7 +8,7 @@ install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,plot,sweep]'
 	touch $@
 
 # INPUT reaches the shell through the environment, so any file name is safe.
@@ -17,8 +17,7 @@ demo: $(READY)
 	if [ -n "$$DEMO_INPUT" ]; then set -- --input="$$DEMO_INPUT"; else set -- --dataset python-docs; fi; \
 	$(BIN)/rnnlm preprocess "$$@" --output-h5 data/demo.h5 --test-frac 0
 	$(BIN)/rnnlm train --input-h5 data/demo.h5 --checkpoint-name models/demo \
-		--carry-state --batch-size 32 --learning-rate 0.004 --max-batches 250 --max-batches-val 25 \
-		--num-epochs 10 --lrdecay-every 4 --print-every 100
+		--preset tuned --time-budget 60 --print-every 100
 	$(BIN)/rnnlm sample --checkpoint models/demo_best --length 1000 --temperature 0.7
 
 lint: $(READY)

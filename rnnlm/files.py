@@ -1,6 +1,7 @@
 """Writing files so that a crash leaves the old one or the new one, and reading JSON."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import os
@@ -13,24 +14,34 @@ from rnnlm.limits import MAX_JSON_BYTES
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write, which then takes the place of `path` in one step."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def replacing(*paths: Path) -> Iterator[list[Path]]:
+    """Yield paths to write. Once all are safe on disk, they take the places of `paths`."""
+    partials = [path.with_name(f".{path.name}.{os.getpid()}.partial") for path in paths]
     try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-        sync_folder(path.parent)
+        yield partials
+        for partial in partials:
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+        for partial, path in zip(partials, paths, strict=True):
+            os.replace(partial, path)
+        for folder in {path.parent for path in paths}:
+            sync_folder(folder)
     except OSError as error:
-        raise UserError(f"cannot write {path}: {describe(error)}") from error
+        raise UserError(f"cannot write {paths[0]}: {describe(error)}") from error
     finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        for partial in partials:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+
+def remove_leftovers(path: Path) -> None:
+    """Delete what a process that was killed while replacing `path` left behind."""
+    for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        partial.unlink()
 
 
 def write(path: Path, content: bytes | memoryview) -> None:
-    with replacing(path) as partial:
+    with replacing(path) as (partial,):
         partial.write_bytes(content)
 
 
@@ -60,7 +71,9 @@ def read_json(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             document = json.loads(file.read(size))
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON, so it may be cut off: {error}") from error
+        raise UserError(
+            f"{path} is not valid JSON, so it is cut off or of another kind: {error}"
+        ) from error
     if not isinstance(document, dict):
         raise UserError(f"{path} holds no JSON object, so it is no vocabulary or checkpoint")
     return document

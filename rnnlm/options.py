@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from rnnlm.errors import UserError
@@ -43,6 +44,15 @@ def option(
 
 def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
+
+
+def as_flags(values: Mapping[str, Any]) -> str:
+    """As one would type them."""
+    words = []
+    for name, value in values.items():
+        items = value if isinstance(value, list | tuple) else [0 if value is False else value]
+        words += [flag_name(name), *(str(item) for item in items if item is not True)]
+    return shlex.join(words)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -38,11 +38,7 @@ def test_windows(size, length, rows, number, no_offset):
         assert torch.equal(batch.mask, batch.targets * 2.0)
         has_past = batch.inputs[0] >= plan.length
         assert torch.equal(batch.preinputs[:, has_past], batch.inputs[:, has_past] - plan.length)
-        assert (
-            has_past.all()
-            if batch.has_past is None
-            else torch.equal(batch.has_past[:, 0], has_past)
-        )
+        assert has_past.all() if batch.has_past is None else torch.equal(batch.has_past, has_past)
         starts += batch.inputs[0].tolist()
     assert len(set(starts)) == len(starts) > 0
     if size > 2 * length:

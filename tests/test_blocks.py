@@ -74,7 +74,7 @@ def test_longest_match(original, size, by_bytes, known):
     blocks = list(tokenizer.encode(pieces))
     assert [tokenizer.tokens[index] for block in blocks for index in block.ids] == wanted
     assert [weight for block in blocks for weight in block.mask] == [
-        token[0] not in "é".encode() for token in wanted
+        bool(set(token) - set("é".encode())) for token in wanted
     ]
 
 

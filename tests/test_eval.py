@@ -8,7 +8,7 @@ import torch
 from rnnlm import checkpoint
 from rnnlm.checkpoint import Layer
 from rnnlm.corpus.text import TextSettings
-from rnnlm.corpus.tokenizer import Tokens
+from rnnlm.corpus.tokens import Tokens
 from rnnlm.corpus.vocabulary import Vocabulary
 from rnnlm.generation import scoring
 from rnnlm.generation.engine import open_engine

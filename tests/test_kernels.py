@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from rnnlm.checkpoint import Layer
 from rnnlm.kernels import buffers, output
 from rnnlm.kernels.plan import Plan
-from rnnlm.nn import cpu
+from rnnlm.nn import cpu, cudnn
 from rnnlm.nn.layers import RECURRENT
 from rnnlm.nn.model import LanguageModel
 from tests.support import CELLS, ROOT, python
@@ -31,7 +31,7 @@ def everything(layer, steps, rows, bf16=False):
     torch.manual_seed(1)
     spec, device = layer.spec, layer.weights[0].device
     x = torch.randn(steps, rows, spec.input_dim).to(device).requires_grad_()
-    state = torch.randn(spec.state_parts, rows, spec.hidden_dim).to(device).requires_grad_()
+    state = torch.randn(len(spec.state_widths), rows, spec.hidden_dim).to(device).requires_grad_()
     with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
         y, final = layer(x, state.unbind())
     loss = sum((part * torch.randn(part.shape).to(device)).sum() for part in (y, *final))
@@ -88,8 +88,9 @@ def test_reference_under_autocast_is_near_but_not_float32(kind):
 def test_parity_on_cuda(kind, bf16, swap_out):
     tuned, plain = pair(kind, 33, 70)
     tuned.swap_out = swap_out
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        actual = everything(tuned.cuda(), 9, 5, bf16)
+    tuned.cuda()
+    with cudnn.exact_float32():
+        actual = everything(tuned, 9, 5, bf16)
     assert_near(actual, everything(plain, 9, 5), 0.04 if bf16 else 1e-4)
 
 
@@ -137,6 +138,7 @@ def test_results_do_not_depend_on_threads_or_other_rows(kind):
 def test_whole_model_parity(kind, size, rows, monkeypatch):
     """With a small vocabulary the first layer works from a table; a large one goes in blocks."""
     monkeypatch.setattr(output, "MAX_LOGITS", 16_000)
+    monkeypatch.setattr("rnnlm.nn.model.MAX_LOGITS", 16_000)
     first = Layer(kind, 13, 21, 0.2)
     width = first.output_dim
     second = Layer(kind, width, 21)
@@ -150,9 +152,9 @@ def test_whole_model_parity(kind, size, rows, monkeypatch):
         model = LanguageModel(layers, backend)
         before, inputs, targets = torch.randint(size, (3, 25, rows))
         state = model.advance(before)
-        loss, final = model.loss(inputs, targets, torch.randint(3, (25, rows)), state)
+        loss, accuracy, final = model.loss(inputs, targets, torch.randint(3, (25, rows)), state)
         gradients = torch.autograd.grad(3 * loss, list(model.parameters()))
-        results.append([loss, *gradients, *state[1], *final[0]])
+        results.append([loss, accuracy, *gradients, *state[1], *final[0]])
     assert_near(*results, 1e-5)
 
 

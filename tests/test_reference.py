@@ -18,7 +18,7 @@ def _seeded():
 @pytest.mark.parametrize("zoneout", [0, 0.3])
 def test_gradcheck(kind, zoneout):
     layer = RECURRENT[kind](3, 4, zoneout, zoneout).double()
-    names, parts = list(layer.spec.shapes), layer.spec.state_parts
+    names, parts = list(layer.spec.shapes), len(layer.spec.state_widths)
 
     def run(x, *tensors):
         torch.manual_seed(1)
@@ -83,7 +83,7 @@ def test_gru_and_gridgru_follow_the_equations(kind):
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 def test_zoneout_keeps_old_state_at_its_rate(kind, backend):
     layer = RECURRENT[kind](8, 50, 0.3, backend=backend)
-    x, old = torch.randn(1, 400, 8), torch.randn(layer.spec.state_parts, 400, 50).unbind()
+    x, old = torch.randn(1, 400, 8), torch.randn(len(layer.spec.state_widths), 400, 50).unbind()
     kept = [
         [new == before for new, before in zip(layer(x, old)[1], old, strict=True)] for _ in "ab"
     ]

@@ -14,7 +14,7 @@ import torch
 from rnnlm import checkpoint
 from rnnlm.corpus.dataset import open_dataset
 from rnnlm.nn import cpu
-from rnnlm.nn.model import LanguageModel
+from rnnlm.nn.model import LanguageModel, Loss
 from rnnlm.training.batches import Epoch
 from rnnlm.training.options import TrainOptions
 from tests.support import (
@@ -72,7 +72,7 @@ def test_the_loop_equals_stock_pytorch(cli, carry):
             state = None
             for batch in Epoch(dataset.splits["train"], options, number).batches():
                 if not carry:
-                    has_past = 1 if batch.has_past is None else batch.has_past
+                    has_past = 1 if batch.has_past is None else batch.has_past[:, None]
                     state = [part * has_past for part in lstm(embedding(batch.preinputs))[1]]
                 features, state = lstm(
                     embedding(batch.inputs), state and [s.detach() for s in state]
@@ -192,13 +192,13 @@ def test_one_bad_step_is_skipped(prepared, monkeypatch, fault):
     real, calls = LanguageModel.loss, []
 
     def spoiled(model, *arguments):
-        loss, state = real(model, *arguments)
+        loss, *rest = real(model, *arguments)
         calls.append(loss)
         if len(calls) == 3 and fault == "loss":
             loss = loss + math.nan
         elif len(calls) == 3:
             model.layers[1].bias.register_hook(lambda grad: grad + math.inf)
-        return loss, state
+        return Loss(loss, *rest)
 
     monkeypatch.setattr(LanguageModel, "loss", spoiled)
     assert re.search(f"Skipped step 3.*{fault}", prepared.train("--max-batches", 3).err)

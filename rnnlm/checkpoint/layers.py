@@ -9,33 +9,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnlm.corpus.vocabulary import Vocabulary
-from rnnlm.limits import MAX_LAYERS, MAX_PARAMETERS
+from rnnlm.limits import MAX_CONTEXT, MAX_LAYERS, MAX_PARAMETERS
 
 CELL_KINDS = ("GRIDGRU", "GRU", "LSTM", "RNN")
+STATEFUL_KINDS = (*CELL_KINDS, "TRANSFORMER")
 
 
 @dataclass(frozen=True)
 class Layer:
-    """`kind` is Embedding, Dropout, Linear or a cell. An embedding has an input a token."""
+    """`kind` is Embedding (an input for each token), Dropout, LayerNorm, Linear or stateful."""
 
     kind: str
     input_dim: int
     hidden_dim: int
     rate: float = 0.0  # of dropout, or of zoneout along time
     depth_rate: float = 0.0
+    heads: int = 0  # this and the next are a Transformer's
+    context: int = 0
     tensors: dict[str, NDArray[np.float32]] = field(default_factory=dict)
 
     @property
-    def is_recurrent(self) -> bool:
-        return self.kind in CELL_KINDS
+    def has_state(self) -> bool:
+        return self.kind in STATEFUL_KINDS
 
     @property
     def output_dim(self) -> int:
-        return self.input_dim if self.kind == "GRIDGRU" else self.hidden_dim
+        return self.input_dim if self.kind in ("GRIDGRU", "TRANSFORMER") else self.hidden_dim
 
     @property
-    def state_parts(self) -> int:
-        return 2 if self.kind == "LSTM" else int(self.is_recurrent)
+    def state_widths(self) -> list[int]:
+        if self.kind == "TRANSFORMER":
+            return [self.context * self.input_dim] * 2 + [self.context]
+        return [self.hidden_dim] * (2 if self.kind == "LSTM" else 1)
 
     @property
     def zoneout(self) -> list[tuple[float, int]]:
@@ -54,6 +59,14 @@ class Layer:
                 return {}
             case "Linear":
                 return {"weight": (h, d), "bias": (h,)}
+            case "LayerNorm":
+                return {"weight": (d,), "bias": (d,)}
+            case "TRANSFORMER":
+                return {
+                    "gain": (d,), "shift": (d,), "w_qkv": (3 * d, d), "b_qkv": (3 * d,),
+                    "w_out": (d, d), "b_out": (d,), "mlp_gain": (d,), "mlp_shift": (d,),
+                    "w_up": (4 * h, d), "b_up": (4 * h,), "w_down": (d, 4 * h), "b_down": (d,),
+                }  # fmt: skip
             case "LSTM":
                 return {"w_ih": (4 * h, d), "w_hh": (4 * h, h), "b_ih": (4 * h,), "b_hh": (4 * h,)}
         columns = {"GRIDGRU": 3 * (h + d), "GRU": 3 * h, "RNN": h}[self.kind]
@@ -69,6 +82,17 @@ class Checkpoint:
     layers: Sequence[Layer]
     vocabulary: Vocabulary
     notes: dict[str, Any] = field(default_factory=dict)  # how rnnlm trained it
+
+
+def runs_on_kernels(layers: Sequence[Layer]) -> bool:
+    return all(layer.kind in (*CELL_KINDS, "Dropout") for layer in layers[1:-1])
+
+
+def check_attention(layer: Layer) -> None:
+    if layer.heads < 1 or layer.input_dim % (2 * layer.heads):
+        raise ValueError(f"{layer.heads} heads cannot share a width of {layer.input_dim} in pairs")
+    if not 1 <= layer.context <= MAX_CONTEXT:
+        raise ValueError(f"a context must be from 1 to {MAX_CONTEXT:,} tokens")
 
 
 def check_size(layers: int, parameters: int) -> None:
@@ -87,7 +111,7 @@ def check(layers: Sequence[Layer], vocabulary: Vocabulary) -> None:
         or {"Embedding", "Linear"} & {*kinds[1:-1]}
     ):
         raise ValueError("its layers are not an embedding, recurrent layers and a linear output")
-    if not any(layer.is_recurrent for layer in layers):
+    if not any(layer.has_state for layer in layers):
         raise ValueError("it has no recurrent layer")
     width = len(vocabulary)
     for number, layer in enumerate(layers):
@@ -95,6 +119,8 @@ def check(layers: Sequence[Layer], vocabulary: Vocabulary) -> None:
             raise ValueError(f"layer {number} takes {layer.input_dim} inputs, but is given {width}")
         if not (0 <= layer.rate < 1 and 0 <= layer.depth_rate < 1):
             raise ValueError(f"layer {number} has a rate outside 0 to 1")
+        if layer.kind == "TRANSFORMER":
+            check_attention(layer)
         for name, shape in layer.shapes.items():
             tensor = layer.tensors[name]
             if tensor.shape != shape:

@@ -20,6 +20,7 @@ Weights = NDArray[np.float32]
 _KINDS = {
     "Embedding": "Embedding", "LookupTable": "Embedding", "Linear": "Linear",
     "Dropout": "Dropout", "ZMDropout": "Dropout",
+    "LayerNorm": "LayerNorm", "TRANSFORMER": "TRANSFORMER",
     "GRIDGRU": "GRIDGRU", "GRU": "GRU", "RNN": "RNN", "PTLSTM": "LSTM", "ZoneoutLSTM": "LSTM",
 }  # fmt: skip
 
@@ -39,7 +40,7 @@ def encode(checkpoint: Checkpoint) -> tuple[dict[str, Any], Weights]:
     document = {"layers": entries, **checkpoint.vocabulary.to_json()}
     document["rnnlm"] |= {
         "weights_sha256": _checksum(weights),
-        "model_sha256": _model_checksum(document),
+        "model_sha256": files.json_digest([entries, checkpoint.vocabulary.digest()]),
         "notes": checkpoint.notes,
     }
     return document, weights
@@ -49,7 +50,9 @@ def decode(document: dict[str, Any], weights: Weights, path: Path) -> Checkpoint
     with files.parsing(path):
         vocabulary = Vocabulary.from_json(document, path)
         entries, own = document["layers"], document.get("rnnlm")
-        if own is not None and own["model_sha256"] != _model_checksum(document):
+        if own is not None and own["model_sha256"] != files.json_digest(
+            [entries, vocabulary.digest()]
+        ):
             raise ValueError("its layers or tokens were edited, and no longer match their checksum")
         check_size(len(entries), 0)
         layers: list[Layer] = []
@@ -86,17 +89,14 @@ def _checksum(weights: Weights) -> str:
     return hashlib.sha256(weights.data).hexdigest()
 
 
-def _model_checksum(document: dict[str, Any]) -> str:
-    parts = document["layers"], document["idx_to_token"], document["rnnlm"]["text"]
-    return files.json_digest(parts)
-
-
 def _settings(layer: Layer) -> dict[str, Any]:
     if layer.kind == "Dropout":
         return {"type": "Dropout", "p": layer.rate}
-    if not layer.is_recurrent:
+    if not layer.has_state:
         return {"type": layer.kind}
     entry = {"type": layer.kind, "input_dim": layer.input_dim, "hidden_dim": layer.hidden_dim}
+    if layer.kind == "TRANSFORMER":
+        return entry | {"heads": layer.heads, "context": layer.context}
     if layer.kind == "LSTM":
         # pytorch-rnn would ignore an LSTM's zoneout, so it must not recognise one that has it.
         entry["type"] = "ZoneoutLSTM" if layer.rate else "PTLSTM"
@@ -110,13 +110,16 @@ def _layer(entry: dict[str, Any], weights: Weights, width: int) -> Layer:
     kind = _KINDS[entry["type"]]
     if kind == "Dropout":
         return Layer(kind, width, width, float(entry["p"]))
-    if kind in ("Embedding", "Linear"):
+    if kind == "LayerNorm":
+        layer = Layer(kind, width, width)
+    elif kind in ("Embedding", "Linear"):
         rows, columns = map(operator.index, entry["weight"]["size"])
         layer = Layer(kind, *((rows, columns) if kind == "Embedding" else (columns, rows)))
     else:
         sizes = operator.index(entry["input_dim"]), operator.index(entry["hidden_dim"])
         rates = float(entry.get("zoneout_p", 0)), float(entry.get("zoneout_pd", 0))
-        layer = Layer(kind, *sizes, *rates)
+        attention = operator.index(entry.get("heads", 0)), operator.index(entry.get("context", 0))
+        layer = Layer(kind, *sizes, *rates, *attention)
     for name in layer.shapes:
         tensor = entry[name]
         if tensor["storage"] != 0:

@@ -9,13 +9,15 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from rnnlm import __version__, files
-from rnnlm.errors import UserError
+from rnnlm.errors import UserError, is_out_of_memory
 
 COMMANDS = {
     "preprocess": "turn text into a dataset",
     "train": "train a model on a dataset",
     "sample": "write text with a model",
     "eval": "measure how well a model predicts a text",
+    "plot": "draw the losses of runs",
+    "sweep": "compare training flags, by grid or search",
 }
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
@@ -36,6 +38,9 @@ def discard(stream: TextIO) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    # By default idle OpenMP threads spin for milliseconds, which cripples a machine that is busy.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     logger = logging.getLogger("rnnlm")
     logger.handlers, logger.propagate = [_ErrorStream()], False
     logger.setLevel(logging.INFO)
@@ -54,8 +59,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = str(error)
     except OSError as error:
         message = (f"{error.filename}: " if error.filename else "") + files.describe(error)
-    except MemoryError:
-        message = "out of memory"
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        message = "out of memory on this --device"
     logger.error("error: %s", " ".join(message.splitlines()))
     return 1
 

@@ -13,11 +13,12 @@ from rnnlm.cli import flags
 from rnnlm.cli.model_options import ModelOptions
 from rnnlm.corpus import sources, text
 from rnnlm.corpus.dataset import SPLITS, open_dataset
-from rnnlm.corpus.tokenizer import Tokens, encode_for_model
+from rnnlm.corpus.tokenizer import encode_for_model
+from rnnlm.corpus.tokens import Tokens
 from rnnlm.corpus.vocabulary import Vocabulary
 from rnnlm.errors import UserError
 from rnnlm.generation.scoring import score
-from rnnlm.options import one_of, option
+from rnnlm.options import flag_name, one_of, option
 from rnnlm.progress import Progress
 
 
@@ -36,8 +37,8 @@ class EvalOptions(ModelOptions):
 def main(arguments: Sequence[str]) -> int:
     given = flags.parse("eval", EvalOptions, arguments)
     options = EvalOptions(**given)
-    if options.text and given.keys() & {"input_h5", "input_json", "split", "use_masks"}:
-        raise UserError("give --text, or --input-h5 with its flags, not both")
+    if options.text and (clash := given.keys() & {"input_h5", "input_json", "split", "use_masks"}):
+        raise UserError(f"{flag_name(min(clash))} is for a dataset; drop it, or drop --text")
     model = checkpoint.load(options.checkpoint)
     vocabulary = model.vocabulary
     if options.text:

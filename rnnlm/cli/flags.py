@@ -29,11 +29,16 @@ _GUARD = "\0"
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        message = message.replace("unrecognized arguments:", "a flag must come before")
         raise UserError(f"{message.removeprefix('argument ')}; see --help")
 
 
-def parse(command: str, options: type[Options], arguments: Sequence[str]) -> dict[str, Any]:
-    """The flags that were given, by field name."""
+def parse(
+    command: str, options: type[Options], arguments: Sequence[str], positional: str = ""
+) -> dict[str, Any]:
+    """The flags that were given, by field name. Leading bare words go to `positional`."""
+    if positional and arguments and not arguments[0].startswith("-"):
+        arguments = [flag_name(positional), *arguments]
     parser = _Parser(
         prog=f"rnnlm {command}",
         usage="%(prog)s [flags]",
@@ -77,7 +82,8 @@ def _standardised(arguments: Sequence[str], takes_one: Mapping[str, bool]) -> li
             continue
         name, value = flag_name(match[1]), match[2]
         if name not in takes_one:
-            close = difflib.get_close_matches(name, takes_one, n=1)
+            longer = [known for known in takes_one if known.startswith(name)]
+            close = longer or difflib.get_close_matches(name, takes_one, n=1)
             advice = _REFUSED.get(name) or (f"did you mean {close[0]}?" if close else "see --help")
             raise UserError(f"{argument.partition('=')[0]} is not a flag of this command; {advice}")
         if value is None and takes_one[name] and (following := next(remaining, None)) is not None:

@@ -20,7 +20,9 @@ def main(arguments: Sequence[str]) -> int:
         print(
             f"{sum(summary.sizes.values()):,} tokens of {len(summary.vocabulary):,} kinds: {splits}"
         )
-        if summary.masked is not None:
+        if summary.masked == 0:
+            print("--mask-regex masked nothing")
+        elif summary.masked:
             print(f"{summary.masked:,} are masked; train with --use-masks")
         print(f"Wrote {summary.h5_path} and {summary.json_path}")
     return 0

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnlm import files
-from rnnlm.corpus.tokenizer import Tokens
+from rnnlm.corpus.tokens import Tokens
 from rnnlm.corpus.vocabulary import Vocabulary
 from rnnlm.errors import UserError
 from rnnlm.progress import Progress
@@ -65,13 +65,15 @@ class Dataset:
 
 
 def json_beside(h5_path: str) -> str:
-    return h5_path.removesuffix(Path(h5_path).suffix) + ".json"
+    return h5_path.removesuffix(".h5").removesuffix(".hdf5") + ".json"
 
 
 @contextlib.contextmanager
 def open_dataset(h5_name: str, json_name: str | None, use_masks: bool) -> Iterator[Dataset]:
     """Open a dataset, having checked that it is whole and that the two files belong together."""
     h5_path, json_path = Path(h5_name), Path(json_name or json_beside(h5_name))
+    if h5_path.is_file() and not h5py.is_hdf5(h5_path):
+        raise UserError(f"{h5_path} is not an HDF5 dataset; make one from text with preprocess")
     for path, flag in ((h5_path, "--input-h5"), (json_path, "--input-json")):
         if not path.is_file():
             raise UserError(f"there is no file {path}; run preprocess first, or set {flag}")

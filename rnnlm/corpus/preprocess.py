@@ -1,28 +1,29 @@
-"""Turns text into a dataset, in one pass and in bounded memory."""
+"""Turns text into a dataset, in bounded memory."""
 
+import contextlib
 import dataclasses
-import hashlib
+import json
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
 
 import h5py
 import numpy as np
-from numpy.typing import NDArray
 
 from rnnlm import files
-from rnnlm.corpus import dataset, masks, sources, text
-from rnnlm.corpus.tokenizer import Tokenizer, UnknownCharacterError
+from rnnlm.corpus import dataset, masks, sources, subword_learning, subwords, text
+from rnnlm.corpus.dataset_writer import Spool, id_type, write_h5
+from rnnlm.corpus.tokenizer import tokenizer_for
+from rnnlm.corpus.tokens import UnknownCharacterError
 from rnnlm.corpus.vocabulary import Vocabulary
 from rnnlm.errors import UserError
-from rnnlm.limits import MIN_CORPUS_TOKENS, MIN_TRAIN_TOKENS
-from rnnlm.options import FRACTION, Options, one_of, option
-from rnnlm.progress import Progress
+from rnnlm.limits import MAX_VOCABULARY, MIN_CORPUS_TOKENS, MIN_TRAIN_TOKENS
+from rnnlm.options import FRACTION, POSITIVE, Options, Rule, one_of, option
 
 _DEFAULT_INPUT = "data/tiny-shakespeare.txt"
-_BLOCK = 1 << 20
+_DEFAULT_SIZES = {"bpe": 1000, "words": 20_000}
+_DEFAULT_MIN_COUNT = 5
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,14 @@ class PreprocessOptions(Options):
     val_frac: float = option(0.1, "share of the text for validation", FRACTION)
     test_frac: float = option(0.1, "share of the text for testing", FRACTION)
     tokens: str | None = option(
-        None, "what a token is (chars, or as in --input-json)", one_of("chars", "bytes")
+        None, "what a token is (chars, or as in --input-json)", one_of(*text.TOKEN_KINDS)
     )
+    vocab_size: int | None = option(
+        None, "tokens at most (1000 for bpe, 20000 for words)",
+        Rule(lambda size: 0 < size <= MAX_VOCABULARY, f"from 1 to {MAX_VOCABULARY}"),
+    )  # fmt: skip
+    min_count: int | None = option(None, "words rarer than this are spelled out (5)", POSITIVE)
+    tokenizer: str | None = option(None, "take the tokens from this Hugging Face tokenizer.json")
     encoding: str = option("utf-8", "for files with no byte-order mark", text.ENCODING)
     input_json: str | None = option(None, "start from this vocabulary or checkpoint JSON")
     freeze_vocab: bool = option(False, "refuse text that --input-json does not cover")
@@ -54,6 +61,14 @@ class PreprocessOptions(Options):
             )
         if self.input and self.dataset:
             raise UserError("give --input or --dataset, not both")
+        if self.tokenizer and (self.tokens or self.input_json):
+            raise UserError("--tokenizer settles the tokens; drop --tokens and --input-json")
+        if self.input_json and self.tokens in _DEFAULT_SIZES:
+            raise UserError("--input-json settles the tokens; drop --tokens")
+        if self.vocab_size and self.tokens not in _DEFAULT_SIZES:
+            raise UserError("--vocab-size needs --tokens bpe or --tokens words")
+        if self.min_count and self.tokens != "words":
+            raise UserError("--min-count needs --tokens words")
         if self.freeze_vocab and not self.input_json:
             raise UserError("--freeze-vocab needs a vocabulary; give one with --input-json")
 
@@ -74,36 +89,47 @@ def preprocess(options: PreprocessOptions) -> Summary:
     inputs = _find_inputs(options)
     _check_outputs(h5_path, json_path, inputs)
     start = _starting_vocabulary(options)
-    tokenizer = Tokenizer(start, grows=not options.freeze_vocab)
-    blocks = _Utf8Watch(text.read(inputs, start.settings, options.encoding))
+    watch = _Utf8Watch(text.read(inputs, start.settings, options.encoding))
 
     for path in (h5_path, json_path):
         path.parent.mkdir(parents=True, exist_ok=True)
+        files.remove_leftovers(path)
     # Beside the output, since the system's temporary folder is often held in memory.
-    with (
-        files.replacing(h5_path) as partial,
-        tempfile.TemporaryFile(dir=h5_path.parent) as id_file,
-        tempfile.TemporaryFile(dir=h5_path.parent) as mask_file,
-    ):
-        ids, weights, masked = _Spool(id_file), _Spool(mask_file), 0
+    folder = h5_path.parent
+    with files.replacing(h5_path, json_path) as (new_h5, new_json), contextlib.ExitStack() as stack:
+        blocks: Iterable[str] = watch
+        if options.tokens in _DEFAULT_SIZES:
+            file = tempfile.TemporaryFile("w+", encoding="utf-8", newline="", dir=folder)  # noqa: SIM115
+            blocks = kept = subword_learning.KeptText(watch, stack.enter_context(file))
+            start = _learned_vocabulary(kept, options, start.settings)
+        ids, weights = (
+            Spool(stack.enter_context(tempfile.TemporaryFile(dir=folder))) for _ in "ab"
+        )
+        tokenizer, masked = tokenizer_for(start, grows=not options.freeze_vocab), 0
         try:
             for block in tokenizer.encode(masks.mark(blocks, pattern)):
-                ids.append(block.ids.astype(_id_type(len(tokenizer.tokens))))
+                ids.append(block.ids.astype(id_type(len(tokenizer.tokens))))
                 if block.mask is not None:
                     weights.append(block.mask)
                     masked += len(block.mask) - int(np.count_nonzero(block.mask))
         except UnknownCharacterError as error:
+            advice = (
+                "use other tokens, such as --tokens bpe"
+                if start.tokenizer
+                else "drop --freeze-vocab"
+            )
             raise UserError(
-                f"the text has {error}, which {options.input_json} lacks; drop --freeze-vocab"
+                f"{options.tokenizer or options.input_json} cannot spell {error} as it stands in "
+                f"the text; {advice}"
             ) from error
 
         sizes = _split_sizes(len(ids), options)
-        is_utf8 = start.settings.is_utf8 and blocks.is_utf8
-        settings = dataclasses.replace(start.settings, is_utf8=is_utf8)
-        vocabulary = Vocabulary(tuple(tokenizer.tokens), settings)
-        spools = {"": ids, "_mask": weights} if pattern else {"": ids}
-        _write_h5(partial, spools, sizes, vocabulary)
-        files.write_json(json_path, vocabulary.to_json())
+        settings = dataclasses.replace(
+            start.settings, is_utf8=start.settings.is_utf8 and watch.is_utf8
+        )
+        vocabulary = Vocabulary(tuple(tokenizer.tokens), settings, start.tokenizer)
+        write_h5(new_h5, {"": ids, "_mask": weights} if pattern else {"": ids}, sizes, vocabulary)
+        new_json.write_text(json.dumps(vocabulary.to_json()))
     return Summary(h5_path, json_path, vocabulary, sizes, masked if pattern else None)
 
 
@@ -130,7 +156,12 @@ def _check_outputs(h5_path: Path, json_path: Path, inputs: list[sources.Source])
 
 
 def _is_dataset(path: Path) -> bool:
-    return bool(h5py.is_hdf5(path))
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            names = {name.removesuffix("_mask") for name in file}
+            return names <= {*dataset.SPLITS} and getattr(file.get("train"), "ndim", 0) == 1
+    except OSError:
+        return False
 
 
 def _is_vocabulary(path: Path) -> bool:
@@ -142,7 +173,12 @@ def _is_vocabulary(path: Path) -> bool:
 
 
 def _starting_vocabulary(options: PreprocessOptions) -> Vocabulary:
-    settings = text.BYTES if options.tokens == "bytes" else text.TextSettings()
+    settings = (
+        text.BYTES if options.tokens == "bytes" else text.TextSettings(options.tokens or "chars")
+    )
+    if options.tokenizer:
+        with files.parsing(path := Path(options.tokenizer)):
+            return subwords.vocabulary_of(files.read_json(path), text.TextSettings("tokenizer"))
     if not options.input_json:
         return Vocabulary((), settings)
     path = Path(options.input_json)
@@ -150,6 +186,20 @@ def _starting_vocabulary(options: PreprocessOptions) -> Vocabulary:
     if options.tokens in (None, vocabulary.settings.tokens):
         return vocabulary
     return Vocabulary(vocabulary.tokens, settings)
+
+
+def _learned_vocabulary(
+    kept: subword_learning.KeptText, options: PreprocessOptions, settings: text.TextSettings
+) -> Vocabulary:
+    if not kept.characters:
+        _split_sizes(0, options)
+    sample = kept.sample(1 - options.val_frac - options.test_frac)
+    size = options.vocab_size or _DEFAULT_SIZES[settings.tokens]
+    if settings.tokens == "bpe":
+        return subwords.vocabulary_of(subword_learning.learn_bpe(sample, size), settings)
+    min_count = options.min_count or _DEFAULT_MIN_COUNT
+    definition = subword_learning.learn_words(sample, kept.characters, size, min_count)
+    return subwords.vocabulary_of(definition, settings)
 
 
 def _split_sizes(total: int, options: PreprocessOptions) -> dict[str, int]:
@@ -162,13 +212,6 @@ def _split_sizes(total: int, options: PreprocessOptions) -> dict[str, int]:
             "lower --val-frac or --test-frac"
         )
     return {"train": total - val - test, "val": val, "test": test}
-
-
-def _id_type(vocabulary_size: int) -> np.dtype[Any]:
-    """The narrowest type that pytorch-rnn can load too: it has no wide unsigned ones."""
-    return np.dtype(
-        "u1" if vocabulary_size <= 1 << 8 else "<i2" if vocabulary_size <= 1 << 15 else "<i4"
-    )
 
 
 class _Utf8Watch:
@@ -185,59 +228,3 @@ class _Utf8Watch:
                 except UnicodeEncodeError:
                     self.is_utf8 = False
             yield block
-
-
-class _Spool:
-    """An array on disk whose length, and widest type, are known only at the end."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self._counts: dict[np.dtype[Any], int] = {}  # types only widen, so this keeps their order
-
-    def __len__(self) -> int:
-        return sum(self._counts.values())
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return list(self._counts)[-1]
-
-    def append(self, values: NDArray[Any]) -> None:
-        self._file.write(values.data)
-        self._counts[values.dtype] = self._counts.get(values.dtype, 0) + len(values)
-
-    def blocks(self) -> Iterator[NDArray[Any]]:
-        self._file.seek(0)
-        for dtype, count in self._counts.items():
-            for start in range(0, count, _BLOCK):
-                content = self._file.read(min(_BLOCK, count - start) * dtype.itemsize)
-                yield np.frombuffer(content, dtype).astype(self.dtype, copy=False)
-
-
-def _write_h5(
-    path: Path, spools: dict[str, _Spool], sizes: dict[str, int], vocabulary: Vocabulary
-) -> None:
-    checksum = hashlib.sha256()
-    # The 1.8 format checksums its own structure, and every reader since 2008 opens it.
-    with (
-        path.open("w+b") as raw,
-        h5py.File(raw, "w", libver=("v108", "v108")) as file,
-        Progress("Writing", sum(map(len, spools.values())), "values") as progress,
-    ):
-        for suffix, spool in spools.items():
-            arrays = [
-                file.create_dataset(name + suffix, (size,), spool.dtype)
-                for name, size in sizes.items()
-            ]
-            offset = 0
-            for block in spool.blocks():
-                checksum.update(block.data)
-                start = offset
-                for array in arrays:
-                    part = block[max(-start, 0) : max(len(array) - start, 0)]
-                    if len(part):
-                        array[max(start, 0) : max(start, 0) + len(part)] = part
-                    start -= len(array)
-                offset += len(block)
-                progress.advance(len(block))
-        file.attrs[dataset.CONTENT_ATTRIBUTE] = np.bytes_(checksum.hexdigest())
-        file.attrs[dataset.VOCABULARY_ATTRIBUTE] = np.bytes_(vocabulary.digest())

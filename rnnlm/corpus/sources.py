@@ -49,6 +49,8 @@ class Source:
 
 def find(names: Sequence[str]) -> list[Source]:
     """Sources in the order named. `-` is standard input."""
+    if list(names).count("-") > 1:
+        raise UserError("standard input can be read only once; give - once")
     sources = []
     for name in names:
         if name == "-":

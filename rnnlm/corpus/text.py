@@ -18,6 +18,10 @@ from rnnlm.limits import MAX_COMBINING_MARKS
 from rnnlm.options import Rule
 from rnnlm.progress import Progress
 
+_HEAD, _MOST_NULS_IN_HEAD = 512, 8
+
+TOKEN_KINDS = ("chars", "bytes", "bpe", "words")
+
 
 @dataclass(frozen=True)
 class TextSettings:
@@ -29,7 +33,7 @@ class TextSettings:
     is_utf8: bool = True  # false for a byte corpus that was not valid UTF-8
 
     def __post_init__(self) -> None:
-        if self.tokens not in ("chars", "bytes"):
+        if self.tokens not in (*TOKEN_KINDS, "tokenizer"):
             raise ValueError(f"unknown kind of token {self.tokens!r}")
 
 
@@ -78,7 +82,7 @@ def to_bytes(text: str) -> bytes:
 
 
 def _decode(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]:
-    offset, line = 0, 1
+    offset, line, head = 0, 1, ""
 
     def counted() -> Iterator[bytes]:
         nonlocal offset
@@ -90,15 +94,16 @@ def _decode(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]:
     try:
         for text in webencodings.iter_decode(counted(), fallback, errors="strict")[0]:
             # UTF-16 with no byte-order mark is valid UTF-8, and would be misread in silence.
-            if "\0" in text and text.count("\0") > max(2, len(text) // 50):
+            head += text[: _HEAD - len(head)]
+            if head.count("\0") > _MOST_NULS_IN_HEAD:
                 raise UserError(
-                    f"{name} is full of NUL characters: if it is text, name its encoding, such as "
+                    f"{name} is full of NUL characters: if it is text, save it as UTF-8 or try "
                     "--encoding utf-16-le; if not, leave it out or use --tokens bytes"
                 )
-            line += text.count("\n")
+            line += text.count("\n") or text.count("\r")
             yield text
     except UnicodeDecodeError as error:
-        line += error.object.count(b"\n", 0, error.start)
+        line += len((error.object[: error.start] + b".").splitlines()) - 1
         offset -= len(error.object) - error.start
         raise UserError(
             f"{name} is not valid {error.encoding} at line {line} (byte 0x"

@@ -27,9 +27,16 @@ _TORCH_RNN_BYTE = re.compile(rb"\[(\d{1,3})\]")
 class Vocabulary:
     tokens: tuple[bytes, ...]
     settings: TextSettings
+    tokenizer: dict[str, Any] | None = None  # a tokenizer.json, in place of the longest match
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @classmethod
+    def checked(
+        cls, tokens: Iterable[bytes], settings: TextSettings, tokenizer: dict[str, Any] | None
+    ) -> "Vocabulary":
+        return cls(_checked(tokens), settings, tokenizer)
 
     @classmethod
     def of_foreign(cls, tokens: Iterable[bytes]) -> "Vocabulary":
@@ -66,16 +73,20 @@ class Vocabulary:
                 raise ValueError("idx_to_token is neither a list nor an object")
             if own is None:
                 return cls.of_foreign(map(_from_entry, entries))
-            return cls(_checked(map(_from_entry, entries)), TextSettings(**own["text"]))
+            settings = TextSettings(**own["text"])
+            return cls.checked(map(_from_entry, entries), settings, own.get("tokenizer"))
 
     def to_json(self) -> dict[str, Any]:
+        own = {"format_version": FORMAT_VERSION, "text": dataclasses.asdict(self.settings)}
         return {
             "idx_to_token": [as_text(token) or list(token) for token in self.tokens],
-            "rnnlm": {"format_version": FORMAT_VERSION, "text": dataclasses.asdict(self.settings)},
+            "rnnlm": own | ({"tokenizer": self.tokenizer} if self.tokenizer else {}),
         }
 
     def digest(self) -> str:
-        return files.json_digest([token.hex() for token in self.tokens])
+        """Covers the tokens, and how text becomes them."""
+        tokens = [token.hex() for token in self.tokens]
+        return files.json_digest([tokens, dataclasses.asdict(self.settings), self.tokenizer])
 
     def ids(self) -> dict[bytes, int]:
         return {token: index for index, token in enumerate(self.tokens)}

@@ -6,10 +6,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from rnnlm.checkpoint import Layer
+from rnnlm.checkpoint.layers import runs_on_kernels
 from rnnlm.kernels.buffers import Floats
 from rnnlm.kernels.plan import Ids
 
-# For each recurrent layer, its parts, each of shape (rows, hidden_dim).
+# For each layer that has a state, its parts, each of shape (rows, width).
 State = list[list[Floats]]
 
 
@@ -38,16 +39,16 @@ class Engine(Protocol):
 
 def zero_state(layers: Sequence[Layer], rows: int) -> State:
     return [
-        [np.zeros((rows, layer.hidden_dim), np.float32) for _ in range(layer.state_parts)]
+        [np.zeros((rows, width), np.float32) for width in layer.state_widths]
         for layer in layers
-        if layer.is_recurrent
+        if layer.has_state
     ]
 
 
 def open_engine(
     layers: Sequence[Layer], device: str = "cpu", backend: str = "auto", threads: int | None = None
 ) -> Engine:
-    if device == "cpu" and backend == "auto":
+    if device == "cpu" and backend == "auto" and runs_on_kernels(layers):
         from rnnlm.generation.kernel_engine import KernelEngine
 
         return KernelEngine(layers, threads)

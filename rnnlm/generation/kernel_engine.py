@@ -34,7 +34,7 @@ class _Stack:
         x: Input = Lookup(embedding, self.inputs[:-1])
         if size > _TABLE_TOKENS:
             x = Dense(x.read(plan))
-        recurrent = [layer for layer in layers if layer.is_recurrent]
+        recurrent = [layer for layer in layers if layer.has_state]
         for layer, state in zip(recurrent, zero_state(layers, rows), strict=True):
             zoneout = [constant(1 - rate, width) for rate, width in layer.zoneout]
             weights = [layer.tensors[name] for name in layer.shapes]

@@ -1,16 +1,17 @@
 """The loss of a text: every token but the first, scored once, as one stream from a zero state.
 
 One stream is slow, so a long text is cut into rows that run side by side from zero. Then each row
-is run again from the state in which the row before it ended, until the two runs agree.
+is run again from the state in which the row before it ended, until the states agree.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from rnnlm.corpus.tokenizer import Tokens
+from rnnlm.corpus.tokens import Tokens
 from rnnlm.corpus.vocabulary import Vocabulary
 from rnnlm.generation.engine import Engine, Scores, State, zero_state
 from rnnlm.kernels.plan import Ids
@@ -18,9 +19,9 @@ from rnnlm.kernels.plan import Ids
 _MIN_ROW = 2048
 _MAX_ROWS = 192
 _BLOCK = _MIN_ROW * _MAX_ROWS
-_RERUN_STEPS = 32
-# In nats a token. What is left of the wrong start costs less than this, and fades from there.
-_AGREEMENT = 2e-4
+_FIRST_CHECK = 64
+# States that differ by this much give losses that differ by far less than 0.001 on average.
+_AGREEMENT = 0.003
 
 
 @dataclass
@@ -87,17 +88,19 @@ def _score_in_rows(engine: Engine, ids: Ids, start: State) -> Scores:
     steps = (len(ids) - 1) // rows
     inputs, targets = (ids[at : at + rows * steps].reshape(rows, steps).T for at in (0, 1))
 
-    losses, hits, ends = engine.score(
-        inputs, targets, _shifted(start, zero_state(engine.layers, rows))
-    )
+    # The runs are compared after 64 steps, 128, 256 and so on.
+    marks = [0, *(_FIRST_CHECK << n for n in range((steps // _FIRST_CHECK).bit_length())), steps]
+    parts = [slice(*span) for span in itertools.pairwise(marks) if span[0] < span[1]]
+    losses, hits = np.empty((2, steps, rows), np.float32)
+    state, first_states = _shifted(start, zero_state(engine.layers, rows)), []
+    for part in parts:
+        losses[part], hits[part], state = engine.score(inputs[part], targets[part], state)
+        first_states.append(state)
+    ends = first_states[-1]
     state = _shifted(start, ends)
-    for first in range(0, steps, _RERUN_STEPS):
-        part = slice(first, first + _RERUN_STEPS)
-        again, hits[part], state = engine.score(inputs[part], targets[part], state)
-        with np.errstate(invalid="ignore"):
-            change = np.abs(again - losses[part]).mean()
-        losses[part] = again
-        if change < _AGREEMENT or not np.isfinite(change):
+    for part, first_state in zip(parts, first_states, strict=True):
+        losses[part], hits[part], state = engine.score(inputs[part], targets[part], state)
+        if _agree(state, first_state):
             break
     else:
         return _score_stream(engine, ids, start)  # this model never forgets how it started
@@ -109,6 +112,11 @@ def _score_in_rows(engine: Engine, ids: Ids, start: State) -> Scores:
         np.concatenate([hits.T.ravel(), rest.hits]),
         rest.state,
     )
+
+
+def _agree(one: State, other: State) -> bool:
+    pairs = zip(itertools.chain(*one), itertools.chain(*other), strict=True)
+    return all(np.allclose(a, b, _AGREEMENT, _AGREEMENT, equal_nan=True) for a, b in pairs)
 
 
 def _shifted(first_row: State, others: State) -> State:

@@ -13,10 +13,12 @@ from rnnlm.generation.engine import Scores, State
 from rnnlm.kernels.buffers import Floats
 from rnnlm.kernels.output import MAX_LOGITS
 from rnnlm.kernels.plan import Ids
+from rnnlm.nn import cudnn
 from rnnlm.nn import model as models
 from rnnlm.nn.placement import find_device
 
 _MAX_STEPS = 256
+_TOKENS_A_CALL = 4096
 
 
 class TorchEngine:
@@ -38,11 +40,12 @@ class TorchEngine:
     def score(self, inputs: Ids, targets: Ids, state: State) -> Scores:
         steps, rows = inputs.shape
         chunk = max(1, min(_MAX_STEPS, MAX_LOGITS // (rows * self.layers[0].input_dim)))
+        chunk = min(chunk, max(_TOKENS_A_CALL // rows, 16))
         losses, hits = np.empty((2, steps, rows), np.float32)
         current = self._upload(state)
         for start in range(0, steps, chunk):
             part = slice(start, start + chunk)
-            logits, current = self._model(torch.tensor(inputs[part]), current)
+            logits, current = self._run(torch.tensor(inputs[part]), current)
             wanted = torch.tensor(targets[part]).long().to(logits.device)
             loss = functional.cross_entropy(
                 logits.flatten(0, 1), wanted.flatten(), reduction="none"
@@ -57,9 +60,13 @@ class TorchEngine:
     ) -> tuple[Ids, State]:
         current, chosen = self._upload(state), [torch.tensor(last)]
         for draw in torch.tensor(draws).to(models.device_of(self._model.layers[-1])):
-            logits, current = self._model(chosen[-1][None], current)
+            logits, current = self._run(chosen[-1][None], current)
             chosen.append(_choose(logits[0], sharpness, draw))
         return torch.stack(chosen[1:]).int().numpy(force=True), _download(current)
+
+    def _run(self, tokens: Tensor, state: models.State) -> tuple[Tensor, models.State]:
+        with cudnn.exact_float32():
+            return self._model.forward(tokens, state)
 
     def _upload(self, state: State) -> models.State:
         return [

@@ -5,10 +5,11 @@ import hashlib
 import logging
 from collections.abc import Callable
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import event
+from numba.core import caching, event
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,11 @@ def _compile(function: Callable[..., None], decorator: Callable[[Any], Any]) -> 
     function.__qualname__ = f"{function.__name__}_{_source_digest()}"
     signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
     with event.install_listener("numba:run_pass", _Announcer()):
-        return decorator(signature)(function)
+        try:
+            return decorator(signature)(function)
+        except (EOFError, UnpicklingError):  # a power cut tore Numba's cache file
+            caching.FunctionCache(function).flush()
+            return decorator(signature)(function)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ MAX_LOGITS = 1 << 24
 
 class Loss(NamedTuple):
     value: float
+    accuracy: float
     d_input: Floats
     d_weight: Floats
     d_bias: Floats
@@ -36,7 +37,7 @@ def weighted_loss(
     plan.product(block_d_x, logits, weight)
     plan.weight_gradient(d_weight, block_x, logits, d_bias)
 
-    total = 0.0
+    total = accuracy = 0.0
     for start in range(0, count, rows):
         part, used = slice(start, start + rows), min(rows, count - start)
         block_x[0, :used], block_targets[0, :used, 0] = x[part], targets[part]
@@ -45,4 +46,5 @@ def weighted_loss(
         d_x[part] = block_d_x[0, :used]
         with np.errstate(invalid="ignore"):
             total += float((losses.astype(np.float64) * block_shares).sum())
-    return Loss(total, d_x, d_weight.T, d_bias)
+        accuracy += float((hits * block_shares).sum())
+    return Loss(total, accuracy, d_x, d_weight.T, d_bias)

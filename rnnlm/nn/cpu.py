@@ -133,25 +133,29 @@ class _OutputLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, shares: Tensor
-    ) -> Tensor:
-        value, *gradients = output.weighted_loss(
+    ) -> tuple[Tensor, Tensor]:
+        value, accuracy, *gradients = output.weighted_loss(
             _array(x), _array(weight), _array(bias), targets.int().numpy(), _array(shares),
             torch.get_num_threads(), _wants_bf16(),
         )  # fmt: skip
         ctx.save_for_backward(*_tensors(gradients))
-        return torch.tensor(value, dtype=torch.float32)
+        hits = torch.tensor(accuracy, dtype=torch.float32)
+        ctx.mark_non_differentiable(hits)
+        return torch.tensor(value, dtype=torch.float32), hits
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_loss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         is_last = d_loss.item() == 1
         return *(saved if is_last else saved * d_loss for saved in ctx.saved_tensors), None, None
 
 
-def output_loss(x: Tensor, layer: torch.nn.Linear, targets: Tensor, shares: Tensor) -> Tensor:
-    """The sum of `shares` times the cross-entropy of `layer(x)`, for flat rows."""
+def output_loss(
+    x: Tensor, layer: torch.nn.Linear, targets: Tensor, shares: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Sums of `shares` times the cross-entropy of `layer(x)`, and times its hits."""
     if not 0 <= int(targets.min()) <= int(targets.max()) < layer.out_features:
         raise IndexError("a target is outside the vocabulary")
     arguments = x.float(), layer.weight, layer.bias, targets, shares
-    loss: Tensor = _OutputLoss.apply(*arguments)  # type: ignore[no-untyped-call]
-    return loss
+    loss, accuracy = _OutputLoss.apply(*arguments)  # type: ignore[no-untyped-call]
+    return loss, accuracy

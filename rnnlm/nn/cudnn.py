@@ -1,9 +1,18 @@
 """An LSTM with no zoneout through PyTorch's own operator, which is cuDNN on CUDA."""
 
+import contextlib
+
 import torch
 from torch import Tensor
 
 from rnnlm.nn.reference import Result, Tensors
+
+
+def exact_float32() -> contextlib.AbstractContextManager[None]:
+    """PyTorch lets cuDNN round float32 to 10 bits. This must span the backward pass too."""
+    if not torch.cuda.is_initialized():
+        return contextlib.nullcontext()
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 
 
 def lstm(x: Tensor, state: Tensors, weights: Tensors, dtype: torch.dtype) -> Result:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rnnlm.checkpoint import Layer
 from rnnlm.nn import cpu, cudnn, reference
 from rnnlm.nn.reference import Result, Tensors
-from rnnlm.nn.swap import swapping_out
+from rnnlm.nn.stateful import Stateful
 
 
 def random_mask(shape: tuple[int, ...], rate: float, kept: float, like: Tensor) -> Tensor:
@@ -20,10 +20,10 @@ def random_mask(shape: tuple[int, ...], rate: float, kept: float, like: Tensor) 
     return like.new_empty(shape).bernoulli_(1 - rate).mul_(kept)
 
 
-class Recurrent(nn.Module):
-    """`y, state = layer(x, state)`, with `x` of shape (steps, rows, input_dim).
+class Recurrent(Stateful):
+    """The state is `(h,)`, or an LSTM's `(h, c)`, each of shape (rows, hidden_dim).
 
-    A state is a tuple of (rows, hidden_dim) tensors: `(h,)`, or an LSTM's `(h, c)`. None is zero.
+    `weight_dropout` drops weights that read `h`, with one mask for a whole call in training.
     `backend` is "auto", the fastest path for the device, or "reference".
     """
 
@@ -31,29 +31,18 @@ class Recurrent(nn.Module):
 
     def __init__(
         self, input_dim: int, hidden_dim: int, zoneout: float = 0.0, zoneout_depth: float = 0.0,
-        *, swap_out: bool = False, backend: str = "auto",
+        *, weight_dropout: float = 0.0, swap_out: bool = False, backend: str = "auto",
     ) -> None:  # fmt: skip
-        super().__init__()
         if not (0 <= zoneout < 1 and 0 <= zoneout_depth < 1):
             raise ValueError("a zoneout rate must be at least 0 and below 1")
-        self.spec = Layer(self.kind, input_dim, hidden_dim, zoneout, zoneout_depth)
-        self.swap_out, self.backend = swap_out, backend
-        for name, shape in self.spec.shapes.items():
-            self.register_parameter(name, nn.Parameter(torch.empty(shape)))
-        self.reset_parameters()
+        super().__init__(Layer(self.kind, input_dim, hidden_dim, zoneout, zoneout_depth), swap_out)
+        self.weight_dropout, self.backend = weight_dropout, backend
 
     def reset_parameters(self) -> None:
         for parameter in self.parameters():
             nn.init.normal_(
                 parameter, std=1 / math.sqrt(self.spec.input_dim + self.spec.hidden_dim)
             )
-
-    def extra_repr(self) -> str:
-        return f"{self.spec.input_dim}, {self.spec.hidden_dim}, zoneout={self.spec.rate}"
-
-    @property
-    def weights(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self.spec.shapes]
 
     @property
     def uses_kernels(self) -> bool:
@@ -63,18 +52,10 @@ class Recurrent(nn.Module):
         self, x: Tensor | cpu.Embedded, state: Tensors | None = None, *, state_only: bool = False
     ) -> Result:
         """With `state_only`, `y` may be left uncomputed and must not be used."""
-        weights, spec = self.weights, self.spec
+        weights, spec = self._thinned_weights(), self.spec
         shape = (*x.ids.shape, x.table.shape[-1]) if isinstance(x, cpu.Embedded) else x.shape
-        if len(shape) != 3 or shape[2] != spec.input_dim or 0 in shape:
-            raise ValueError(f"expected (steps, rows, {spec.input_dim}), not {tuple(shape)}")
+        state = self._checked_state(tuple(shape), state)
         steps, rows, _ = shape
-        if state is None:
-            state = [weights[0].new_zeros(rows, spec.hidden_dim)] * spec.state_parts
-        if [part.shape for part in state] != [(rows, spec.hidden_dim)] * spec.state_parts:
-            raise ValueError(
-                f"expected a tuple of {spec.state_parts} of ({rows}, {spec.hidden_dim})"
-            )
-
         zoneout = [
             random_mask((steps, rows, width), rate, 1, weights[0])
             if rate and self.training
@@ -84,10 +65,20 @@ class Recurrent(nn.Module):
         if self.uses_kernels:
             return cpu.recur(spec.kind, x, state, weights, zoneout, state_only)
         assert isinstance(x, Tensor)
-        return self._on_torch(x, state, [z.expand(steps, rows, -1) for z in zoneout])
+        return self._on_torch(x, state, weights, [z.expand(steps, rows, -1) for z in zoneout])
 
-    def _on_torch(self, x: Tensor, state: Tensors, zoneout: Tensors) -> Result:
-        weights, device = self.weights, x.device.type
+    def _thinned_weights(self) -> list[Tensor]:
+        weights, rate = self.weights, self.weight_dropout
+        if rate and self.training:
+            index = int(self.kind == "LSTM")
+            mask = random_mask(tuple(weights[index].shape), rate, 1 / (1 - rate), weights[index])
+            if self.kind != "LSTM":
+                mask[: self.spec.input_dim] = 1
+            weights[index] = weights[index] * mask
+        return weights
+
+    def _on_torch(self, x: Tensor, state: Tensors, weights: Tensors, zoneout: Tensors) -> Result:
+        device = x.device.type
         x, dtype = x.to(weights[0].dtype), weights[0].dtype
         with contextlib.ExitStack() as stack:
             # Cast the matrices once, where autocast would do it at every step.
@@ -95,8 +86,7 @@ class Recurrent(nn.Module):
                 dtype = torch.get_autocast_dtype(device)
                 stack.enter_context(torch.autocast(device, enabled=False))
             weights = [weight.to(dtype) if weight.dim() == 2 else weight for weight in weights]
-            if self.swap_out:
-                stack.enter_context(swapping_out(weights))
+            stack.enter_context(self._swapping(weights))
             if x.is_cuda and self.backend == "auto" and self.kind == "LSTM" and not self.spec.rate:
                 return cudnn.lstm(x, state, weights, dtype)
             return reference.CELLS[self.kind](x, state, weights, zoneout)

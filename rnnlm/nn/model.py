@@ -4,18 +4,30 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from rnnlm.checkpoint import Layer
+from rnnlm.kernels.output import MAX_LOGITS
 from rnnlm.nn import cpu
 from rnnlm.nn.layers import RECURRENT, Dropout, Recurrent
+from rnnlm.nn.stateful import Stateful
 from rnnlm.nn.swap import swapping_out
+from rnnlm.nn.transformer import Transformer
 
 State = list[tuple[Tensor, ...]]
+
+
+class Loss(NamedTuple):
+    """Means over the tokens, weighted by the mask."""
+
+    nats: Tensor
+    accuracy: Tensor
+    state: State
 
 
 def device_of(layer: nn.Module) -> torch.device:
@@ -47,14 +59,14 @@ class LanguageModel(nn.Module):
 
     def swap_out(self, number: int) -> None:
         layer = self.layers[number]
-        if isinstance(layer, Recurrent):
+        if isinstance(layer, Stateful):
             layer.swap_out = True
         else:
             self._swapped.add(number)
 
     @property
     def state_devices(self) -> list[torch.device]:
-        return [device_of(layer) for layer in self.layers if isinstance(layer, Recurrent)]
+        return [device_of(layer) for layer in self.layers if isinstance(layer, Stateful)]
 
     def forward(self, tokens: Tensor, state: State | None = None) -> tuple[Tensor, State]:
         x, state = self._features(tokens, state)
@@ -71,8 +83,8 @@ class LanguageModel(nn.Module):
         targets: Tensor,
         mask: Tensor | None = None,
         state: State | None = None,
-    ) -> tuple[Tensor, State]:
-        """The mean cross-entropy in nats, weighted by the mask."""
+    ) -> Loss:
+        """The logits are never all in memory at once."""
         x, state = self._features(tokens, state)
         output = self.layers[-1]
         assert isinstance(output, nn.Linear)
@@ -81,16 +93,25 @@ class LanguageModel(nn.Module):
         shares = (weights / weights.sum()).to(device)
         x, targets = x.flatten(0, 1).to(device), targets.flatten().to(device)
         if self.backend == "auto" and cpu.supports(output.weight):
-            return cpu.output_loss(x, output, targets, shares), state
-        logits = self._apply_layer(len(self.layers) - 1, x).to(output.weight.dtype)
+            return Loss(*cpu.output_loss(x, output, targets, shares), state)
+        rows = max(MAX_LOGITS // output.out_features, 1)
+        if len(x) <= rows:
+            return Loss(*self._block_loss(x, targets, shares), state)
+        blocks = zip(x.split(rows), targets.split(rows), shares.split(rows), strict=True)
+        sums = [checkpoint(self._block_loss, *block, use_reentrant=False) for block in blocks]
+        nats, accuracy = (torch.stack(parts).sum() for parts in zip(*sums, strict=True))
+        return Loss(nats, accuracy, state)
+
+    def _block_loss(self, x: Tensor, targets: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self._apply_layer(len(self.layers) - 1, x).to(shares.dtype)
         losses = functional.cross_entropy(logits, targets.long(), reduction="none")
-        return (losses * shares).sum(), state
+        return (losses * shares).sum(), ((logits.argmax(-1) == targets) * shares).sum()
 
     def _features(
         self, tokens: Tensor, state: State | None, state_only: bool = False
     ) -> tuple[Tensor, State]:
         """What the output layer reads."""
-        recurrent = [number for number, spec in enumerate(self.specs) if spec.is_recurrent]
+        recurrent = [number for number, spec in enumerate(self.specs) if spec.has_state]
         before = dict(zip(recurrent, state, strict=True)) if state else {}
         after: State = []
         x: Any = self._embed(tokens)
@@ -131,7 +152,11 @@ def _module(layer: Layer, backend: str) -> nn.Module:
     module: nn.Module
     if layer.kind == "Dropout":
         module = Dropout(layer.rate)
-    elif layer.is_recurrent:
+    elif layer.kind == "LayerNorm":
+        module = nn.LayerNorm(layer.input_dim)
+    elif layer.kind == "TRANSFORMER":
+        module = Transformer(dataclasses.replace(layer, tensors={}))
+    elif layer.has_state:
         module = RECURRENT[layer.kind](
             layer.input_dim, layer.hidden_dim, layer.rate, layer.depth_rate, backend=backend
         )

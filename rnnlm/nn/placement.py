@@ -21,7 +21,8 @@ def find_device(name: str, flag: str) -> torch.device:
         probe.item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UserError(
-            f"{flag}: this PyTorch ({torch.__version__}) finds no device {name}; use cpu instead"
+            f"{flag}: this PyTorch ({torch.__version__}) finds no device {name}; "
+            "use cpu (-gpu -1) instead"
         ) from error
     return probe.device
 

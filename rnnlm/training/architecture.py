@@ -1,57 +1,93 @@
 """The layers that a new run starts with: fresh ones, or a checkpoint's on a new vocabulary."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 
 from rnnlm import checkpoint
 from rnnlm.checkpoint import Checkpoint, Layer
-from rnnlm.checkpoint.layers import check_size
+from rnnlm.checkpoint.layers import check_attention, check_size
 from rnnlm.corpus.vocabulary import Vocabulary
 from rnnlm.errors import UserError
 from rnnlm.limits import MAX_LAYERS
 from rnnlm.options import flag_name
 from rnnlm.training.options import TrainOptions
 
+log = logging.getLogger(__name__)
+
 SIZE_FLAGS = "--hidden-dim, --embedding-dim or --num-layers"
 
 
+def load_model(
+    options: TrainOptions, given: Collection[str]
+) -> tuple[Checkpoint | None, dict[str, Any]]:
+    """The `--load-model` checkpoint, and the options that it settles."""
+    if not options.load_model:
+        return None, {}
+    loaded = checkpoint.load(options.load_model)
+    return loaded, _inherited(options, given, loaded.layers)
+
+
 def starting_layers(
-    options: TrainOptions, given: Collection[str], vocabulary: Vocabulary
-) -> tuple[list[Layer], TrainOptions]:
-    """The layers, and the options completed with what `--load-model` settles."""
-    if options.load_model:
-        loaded = checkpoint.load(options.load_model)
-        options = _adopt_shape(options, given, loaded.layers)
+    options: TrainOptions, loaded: Checkpoint | None, vocabulary: Vocabulary
+) -> list[Layer]:
+    if loaded:
         layers = _on_vocabulary(loaded, vocabulary, np.random.default_rng(options.seed))
     else:
-        layers = [Layer("Embedding", len(vocabulary), options.embedding_dim)]
-        for _ in range(min(options.num_layers, MAX_LAYERS)):
-            layers.append(Layer(options.layer_type, layers[-1].output_dim, options.hidden_dim))
-        layers.append(Layer("Linear", layers[-1].output_dim, len(vocabulary)))
-    if options.zoneout_depth and options.layer_type != "GRIDGRU":
-        raise UserError("--zoneout-depth applies to GRIDGRU only; use --zoneout")
+        layers = fresh_layers(options, len(vocabulary))
+    _check_applicable(options)
     layers = _regularised(layers, options)
     try:
         check_size(len(layers), sum(layer.parameter_count for layer in layers))
     except ValueError as error:
         raise UserError(f"the model is too large: {error}; lower {SIZE_FLAGS}") from error
-    return layers, options
+    return layers
 
 
-def _adopt_shape(
+def fresh_layers(options: TrainOptions, vocabulary_size: int) -> list[Layer]:
+    layers = [Layer("Embedding", vocabulary_size, options.embedding_dim)]
+    for _ in range(min(options.num_layers, MAX_LAYERS)):
+        layers.append(Layer(options.layer_type, layers[-1].output_dim, options.hidden_dim))
+    width = layers[-1].output_dim
+    if options.layer_type == "TRANSFORMER":
+        context = options.context or options.seq_length
+        block = dataclasses.replace(layers[1], heads=options.heads, context=context)
+        try:
+            check_attention(block)
+        except ValueError as error:
+            raise UserError(f"{error}; change --heads, --embedding-dim or --context") from error
+        layers[1:] = [*[block] * (len(layers) - 1), Layer("LayerNorm", width, width)]
+    return [*layers, Layer("Linear", width, vocabulary_size)]
+
+
+def _check_applicable(options: TrainOptions) -> None:
+    is_cell = options.layer_type != "TRANSFORMER"
+    applies = {
+        "zoneout": is_cell, "weight_dropout": is_cell, "context": not is_cell,
+        "zoneout_depth": options.layer_type == "GRIDGRU",
+    }  # fmt: skip
+    for name, is_applicable in applies.items():
+        if getattr(options, name) and not is_applicable:
+            raise UserError(f"{flag_name(name)} means nothing to a {options.layer_type}; drop it")
+
+
+def _inherited(
     options: TrainOptions, given: Collection[str], layers: Sequence[Layer]
-) -> TrainOptions:
+) -> dict[str, Any]:
     """The checkpoint fixes the shape. Its rates hold unless a flag sets them."""
-    recurrent = [layer for layer in layers if layer.is_recurrent]
+    recurrent = [layer for layer in layers if layer.has_state]
     shape = {
         "layer_type": recurrent[0].kind,
         "num_layers": len(recurrent),
         "embedding_dim": layers[0].output_dim,
         "hidden_dim": recurrent[0].hidden_dim,
     }
+    if recurrent[0].kind == "TRANSFORMER":
+        shape |= {"heads": recurrent[0].heads, "context": recurrent[0].context}
     for name, value in shape.items():
         if name in given and getattr(options, name) != value:
             raise UserError(
@@ -63,14 +99,13 @@ def _adopt_shape(
         "zoneout_depth": recurrent[0].depth_rate,
         "dropout": next((layer.rate for layer in layers if layer.kind == "Dropout"), 0.0),
     }
-    inherited = shape | {name: rate for name, rate in rates.items() if name not in given}
-    return dataclasses.replace(options, **inherited)  # type: ignore[arg-type]
+    return shape | {name: rate for name, rate in rates.items() if name not in given}
 
 
 def _regularised(layers: Sequence[Layer], options: TrainOptions) -> list[Layer]:
     result = []
     for layer in layers:
-        if layer.is_recurrent:
+        if layer.has_state:
             rates = {"rate": options.zoneout, "depth_rate": options.zoneout_depth}
             result.append(dataclasses.replace(layer, **rates))  # type: ignore[arg-type]
             if options.dropout:
@@ -89,6 +124,15 @@ def _on_vocabulary(
     source = np.array([old_ids.get(token, -1) for token in vocabulary.tokens])
     is_new = source < 0
     new_count = int(is_new.sum())
+
+    kept = len(source) - new_count
+    log.info("Kept %d tokens, added %d and dropped %d", kept, new_count, len(old_ids) - kept)
+    if loaded.vocabulary.settings.tokens != vocabulary.settings.tokens:
+        log.warning(
+            "The model's tokens are %s and the dataset's are %s, so few may match; to keep them "
+            "all, preprocess with --input-json and the model's JSON file",
+            loaded.vocabulary.settings.tokens, vocabulary.settings.tokens,
+        )  # fmt: skip
 
     old_vectors = embedding.tensors["weight"]
     vectors = old_vectors[source]

@@ -21,22 +21,37 @@ class Batch(NamedTuple):
     targets: Tensor
     mask: Tensor | None
     preinputs: Tensor | None
-    has_past: Tensor | None  # (rows, 1): 0 for the first window, whose preinputs mean nothing
+    has_past: Tensor | None  # (rows,): 0 for the first window, whose preinputs mean nothing
+
+    @property
+    def weight(self) -> float:
+        return float(self.targets.numel() if self.mask is None else self.mask.sum())
+
+    def part(self, rows: slice) -> "Batch":
+        inputs, targets, *others = (None if part is None else part[..., rows] for part in self)
+        assert inputs is not None
+        assert targets is not None
+        return Batch(inputs, targets, *others)
 
 
 class Epoch:
-    """On a short text the length, then the batch, shrink to what it can fill."""
+    """On a short text the length, then the batch, shrink to what it can fill.
+
+    A batch here is all the rows of one update. The learner runs `rows_at_once` of them at a time.
+    """
 
     def __init__(self, split: Split, options: TrainOptions, number: int) -> None:
         self._split, self._options, self._number = split, options, number
         doublings = len({epoch for epoch in options.double_seq_on if epoch <= number})
-        self.wanted = options.seq_length << doublings, max(options.batch_size >> doublings, 1)
+        rows = max(options.batch_size >> doublings, 1)
+        self.wanted = options.seq_length << doublings, rows * options.accumulate
         targets = len(split) - 1
         self.length = min(self.wanted[0], targets)
         is_shifted = number % 2 == 1 and not options.no_offset
         self._offset = min(self.length // 2 * is_shifted, targets - self.length)
         self._windows = (targets - self._offset) // self.length
         self.rows = min(self.wanted[1], self._windows)
+        self.rows_at_once = min(rows, self.rows)
         self.steps = min(self._windows // self.rows, options.max_batches or self._windows)
 
     def batches(self, first_step: int = 0) -> Iterator[Batch]:
@@ -54,11 +69,11 @@ class Epoch:
         starts = self._offset + windows * self.length
         ids, mask = self._split.windows(starts, self.length + 1)
         preinputs = has_past = None
-        if not self._options.carry_state:
+        if not (self._options.carry_state or self._options.no_preinputs):
             before = self._split.windows(np.maximum(starts - self.length, 0), self.length)
             preinputs = torch.from_numpy(before.ids)
             if not windows.all():
-                has_past = torch.from_numpy(windows > 0)[:, None]
+                has_past = torch.from_numpy(windows > 0)
         weights = None if mask is None else torch.from_numpy(mask[1:].astype(np.float32))
         tokens = torch.from_numpy(ids)
         return Batch(tokens[:-1], tokens[1:], weights, preinputs, has_past)

@@ -9,13 +9,15 @@ import torch
 from numpy.typing import NDArray
 
 from rnnlm.checkpoint import Layer
+from rnnlm.checkpoint.layers import runs_on_kernels
 from rnnlm.generation.engine import Engine
 from rnnlm.generation.kernel_engine import KernelEngine
 from rnnlm.generation.torch_engine import TorchEngine
-from rnnlm.nn import cpu
+from rnnlm.nn import cpu, cudnn
+from rnnlm.nn.layers import Recurrent
 from rnnlm.nn.model import LanguageModel, State
 from rnnlm.training.batches import Batch
-from rnnlm.training.optimizer import AdamW
+from rnnlm.training.optimizer import Optimizer
 from rnnlm.training.options import TrainOptions
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,7 @@ ABSURD_LOSS = 1000
 
 class Outcome(NamedTuple):
     loss: float | None  # None if the whole batch is masked
+    accuracy: float
     is_applied: bool
 
 
@@ -37,49 +40,64 @@ class Learner:
         self.model = LanguageModel(layers, options.backend)
         for layer, device in zip(self.model.layers, devices, strict=True):
             layer.to(device)
+            if isinstance(layer, Recurrent):
+                layer.weight_dropout = options.weight_dropout
         for number in options.swapoutlayers:
             self.model.swap_out(number)
-        self.optimizer = AdamW(self.model.parameters(), options.weight_decay, options.grad_clip)
+        self.optimizer = Optimizer(self.model, options)
         self.carried: State | None = None
         self._bf16_devices = _bf16_device_types(devices) if options.bf16 else set()
 
-    def step(self, batch: Batch, rate: float) -> Outcome:
-        is_masked_out = batch.mask is not None and not batch.mask.any()
+    def step(self, batch: Batch, rows_at_once: int, rate_factor: float) -> Outcome:
         self.optimizer.clear_gradients()
-        with contextlib.ExitStack() as stack:
-            for device_type in self._bf16_devices:
-                # Cached casts that were made for the preinputs would carry no gradient.
-                stack.enter_context(
-                    torch.autocast(device_type, torch.bfloat16, cache_enabled=False)
-                )
-            if is_masked_out:
-                if batch.preinputs is None:
-                    self.carried = self.model.advance(batch.inputs, self.carried)
-                return Outcome(None, is_applied=False)
-            loss, final = self.model.loss(
-                batch.inputs, batch.targets, batch.mask, self._start(batch)
-            )
-        loss.backward()
-        value = loss.item()
-        is_applied = value < ABSURD_LOSS and self.optimizer.step(rate)
-        if batch.preinputs is None:
-            # A state that made a bad step would spoil every later one.
-            self.carried = (
-                [tuple(p.detach() for p in parts) for parts in final] if is_applied else None
-            )
-        return Outcome(value, is_applied)
+        loss, accuracy, finals, total = 0.0, 0.0, [], batch.weight
+        for first in range(0, batch.inputs.shape[1], rows_at_once):
+            rows = slice(first, first + rows_at_once)
+            part = batch.part(rows)
+            with cudnn.exact_float32():
+                with self._precision():
+                    start = self._start(part, rows)
+                    if not part.weight:
+                        finals.append(self.model.advance(part.inputs, start))
+                        continue
+                    result = self.model.loss(part.inputs, part.targets, part.mask, start)
+                share = part.weight / total
+                (result.nats * share).backward()
+            loss += result.nats.item() * share
+            accuracy += result.accuracy.item() * share
+            finals.append(result.state)
 
-    def _start(self, batch: Batch) -> State | None:
+        is_applied = bool(total) and loss < ABSURD_LOSS and self.optimizer.step(rate_factor)
+        self.carried = None
+        # A state that made a bad step would spoil every later one.
+        if self._options.carry_state and (is_applied or not total):
+            self.carried = [
+                tuple(torch.cat(pieces).detach() for pieces in zip(*layer, strict=True))
+                for layer in zip(*finals, strict=True)
+            ]
+        return Outcome(loss if total else None, accuracy, is_applied)
+
+    def _precision(self) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        for device_type in self._bf16_devices:
+            # Cached casts that were made for the preinputs would carry no gradient.
+            stack.enter_context(torch.autocast(device_type, torch.bfloat16, cache_enabled=False))
+        return stack
+
+    def _start(self, batch: Batch, rows: slice) -> State | None:
         if batch.preinputs is None:
-            return self.carried
+            return self.carried and [tuple(part[rows] for part in parts) for parts in self.carried]
         state, has_past = self.model.advance(batch.preinputs), batch.has_past
         if has_past is None:
             return state
-        return [tuple(part * has_past.to(part.device) for part in parts) for parts in state]
+        return [
+            tuple(part * has_past[:, None].to(part.device) for part in parts) for parts in state
+        ]
 
     def engine(self) -> Engine:
         """For validation and samples, with the model in evaluation mode. It computes in float32."""
-        if self._options.backend == "auto" and all(d.type == "cpu" for d in self._devices):
+        is_on_cpu = all(device.type == "cpu" for device in self._devices)
+        if is_on_cpu and self._options.backend == "auto" and runs_on_kernels(self.model.specs):
             return KernelEngine(self.model.export(), torch.get_num_threads())
         return TorchEngine(self.model)
 
@@ -89,7 +107,7 @@ class Learner:
         for device in self._gpus():
             arrays[f"random.{device}"] = torch.cuda.get_rng_state(device).numpy()
         for number, parts in enumerate(self.carried or []):
-            arrays[f"carried.{number}"] = torch.stack(parts).numpy(force=True)
+            arrays[f"carried.{number}"] = torch.cat(parts, 1).numpy(force=True)
         return arrays
 
     def restore(self, arrays: dict[str, NDArray[Any]]) -> None:
@@ -99,8 +117,9 @@ class Learner:
             if f"random.{device}" in arrays:
                 torch.cuda.set_rng_state(torch.tensor(arrays[f"random.{device}"]), device)
         if "carried.0" in arrays:
+            widths = [spec.state_widths for spec in self.model.specs if spec.has_state]
             self.carried = [
-                torch.tensor(arrays[f"carried.{number}"]).to(device).unbind()
+                torch.tensor(arrays[f"carried.{number}"]).to(device).split(widths[number], 1)
                 for number, device in enumerate(self.model.state_devices)
             ]
 

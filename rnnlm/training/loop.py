@@ -1,55 +1,73 @@
 """The training loop."""
 
+import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
-from rnnlm.corpus.tokenizer import Tokens
-from rnnlm.errors import UserError
+from rnnlm.corpus.tokens import Tokens
+from rnnlm.errors import UserError, is_out_of_memory
+from rnnlm.generation.engine import Engine
 from rnnlm.generation.sampling import sample
-from rnnlm.generation.scoring import score
+from rnnlm.generation.scoring import Score, score
 from rnnlm.progress import Progress
 from rnnlm.training.architecture import SIZE_FLAGS
 from rnnlm.training.batches import Epoch
 from rnnlm.training.learner import ABSURD_LOSS, Outcome
 from rnnlm.training.memory import BATCH_FLAGS
-from rnnlm.training.optimizer import learning_rate
 from rnnlm.training.report import Report
 from rnnlm.training.run import Run, diverged, open_run
+from rnnlm.training.schedule import Clock, rate_factor
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_SAVES = 180
 _MAX_SKIPS_IN_A_ROW = 10
 _SAMPLE_TOKENS = 200
+_CHECK_TOKENS = 1000
+_SECONDS_TO_EXIT = 0.6
 
 
 class _StopError(Exception):
     """Raised only where the run is in a state to be saved."""
 
 
-def train(flags: Mapping[str, Any], should_stop: Callable[[], bool] = lambda: False) -> bool:
-    """Train with these `TrainOptions`. Returns False if `should_stop` cut the run short."""
+def train(
+    flags: Mapping[str, Any], should_stop: Callable[[], bool] = lambda: False,
+    started: float | None = None,
+) -> bool:  # fmt: skip
+    """Train with these `TrainOptions`. Returns False if `should_stop` cut the run short.
+
+    A time budget counts from `started`, on the clock of `time.monotonic`, or else from now.
+    """
+    started = time.monotonic() if started is None else started
     try:
-        with open_run(flags) as run:
-            return _Loop(run, should_stop).finish()
-    except (torch.OutOfMemoryError, MemoryError) as error:
+        with open_run(flags) as run, contextlib.closing(Report(run)) as report:
+            return _Loop(run, report, should_stop, started).finish()
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise UserError(f"out of memory; lower {BATCH_FLAGS}, or {SIZE_FLAGS}") from error
 
 
 class _Loop:
-    def __init__(self, run: Run, should_stop: Callable[[], bool]) -> None:
-        self._run, self._should_stop, self._report = run, should_stop, Report(run)
+    def __init__(
+        self, run: Run, report: Report, should_stop: Callable[[], bool], started: float
+    ) -> None:
+        self._run, self._should_stop, self._report = run, should_stop, report
+        self._clock = Clock(run.options.time_budget, run.position, started)
         self._saved_at = time.monotonic()
+        self._fastest_step = math.inf
+        self._seconds_to_end_epoch: float | None = None
 
     def finish(self) -> bool:
         run, position = self._run, self._run.position
         try:
-            while position.epoch < run.options.num_epochs and not self._is_out_of_patience():
+            while not self._is_finished():
                 epoch = Epoch(run.dataset.splits["train"], run.options, position.epoch)
                 self._train(epoch)
                 self._validate_and_save(epoch)
@@ -69,18 +87,26 @@ class _Loop:
         run, options, position = self._run, self._run.options, self._run.position
         run.learner.model.train()
         self._report.begin_epoch(epoch)
-        try:
-            for batch in epoch.batches(position.step):
-                self._check_for_stop()
-                rate = learning_rate(options, position.epoch, position.updates)
-                outcome = run.learner.step(batch, rate)
-                self._record(outcome, position.epoch + position.step / epoch.steps)
-                position.step += 1
-                self._report.step(outcome.loss, rate)
-                if outcome.is_applied and self._is_save_due():
-                    self._save()
-        finally:
-            self._report.close_bar()
+        for batch in epoch.batches(position.step):
+            if position.time_share >= 1:
+                break
+            self._check_for_stop()
+            began, factor = time.monotonic(), rate_factor(options, position, epoch.steps)
+            outcome = run.learner.step(batch, epoch.rows_at_once, factor)
+            self._fastest_step = min(self._fastest_step, time.monotonic() - began)
+            self._record(outcome, position.epoch + position.step / epoch.steps)
+            position.step += 1
+            self._clock.tick(self._seconds_to_end(epoch))
+            self._report.step(outcome, factor * options.learning_rate, self._clock.seconds_left)
+            if outcome.is_applied and self._is_save_due():
+                self._save()
+        self._report.close_bar()
+
+    def _seconds_to_end(self, epoch: Epoch) -> float:
+        """Until it has been timed, validation is put at half the cost a token of training."""
+        steps = self._validation_size(epoch) / (epoch.rows * epoch.length)
+        ending = self._seconds_to_end_epoch or self._fastest_step * (steps / 2 + 10)
+        return ending + self._fastest_step + _SECONDS_TO_EXIT
 
     def _record(self, outcome: Outcome, when: float) -> None:
         position, stats = self._run.position, self._run.stats
@@ -90,6 +116,7 @@ class _Loop:
             position.updates += 1
             position.skipped_in_a_row = 0
             stats.train_loss.append(outcome.loss)
+            stats.train_accuracy.append(outcome.accuracy)
             stats.train_loss_i.append(when)
             return
         cause = "a gradient is not finite"
@@ -103,22 +130,33 @@ class _Loop:
     def _validate_and_save(self, epoch: Epoch) -> None:
         run, position, vocabulary = self._run, self._run.position, self._run.dataset.vocabulary
         run.learner.model.eval()
-        engine, split = run.learner.engine(), run.dataset.splits["val"]
-        size = len(split)
-        if run.options.max_batches_val:
-            size = min(size, run.options.max_batches_val * epoch.rows * epoch.length + 1)
-        result = score(engine, vocabulary, self._watched(split.blocks(size), size))
+        began, engine, size = time.monotonic(), run.learner.engine(), self._validation_size(epoch)
+        result = score(
+            engine, vocabulary, self._watched(run.dataset.splits["val"].blocks(size), size)
+        )
+        loss = (result if result.tokens else self._score_some_training_text(engine)).loss
+        if not loss < ABSURD_LOSS:
+            raise diverged(f"the loss after the epoch is {loss:.3g}")
         if result.tokens:
-            if not result.loss < ABSURD_LOSS:
-                raise diverged(f"the validation loss is {result.loss:.3g}")
             run.stats.val_loss.append(result.loss)
             run.stats.val_loss_i.append(position.epoch)
+            run.stats.val_bpc.append(result.bits_per_character)
+            run.stats.val_accuracy.append(result.accuracy)
 
         position.epoch, position.step, run.learner.carried = position.epoch + 1, 0, None
         self._save()
         no_prompt = np.zeros(0, np.int32)
         text = b"".join(sample(engine, vocabulary, no_prompt, _SAMPLE_TOKENS, 1, run.options.seed))
         self._report.end_epoch(position.epoch - 1, result, text)
+        self._seconds_to_end_epoch = time.monotonic() - began
+
+    def _validation_size(self, epoch: Epoch) -> int:
+        size, most = len(self._run.dataset.splits["val"]), self._run.options.max_batches_val
+        return min(size, most * epoch.rows_at_once * epoch.length + 1) if most else size
+
+    def _score_some_training_text(self, engine: Engine) -> Score:
+        blocks = self._run.dataset.splits["train"].blocks(_CHECK_TOKENS)
+        return score(engine, self._run.dataset.vocabulary, (Tokens(ids) for ids, _ in blocks))
 
     def _watched(self, blocks: Iterable[Tokens], size: int) -> Iterator[Tokens]:
         with Progress("Validating", size, "tokens") as progress:
@@ -141,7 +179,12 @@ class _Loop:
         self._run.save()
         self._saved_at = time.monotonic()
 
-    def _is_out_of_patience(self) -> bool:
+    def _is_finished(self) -> bool:
+        position = self._run.position
+        if position.step:
+            return False
+        if position.epoch >= self._run.options.num_epochs or position.time_share >= 1:
+            return True
         patience, latest = self._run.options.patience, self._run.position.epoch - 1
         if not patience or latest - self._run.stats.best_epoch(latest) < patience:
             return False

@@ -1,7 +1,9 @@
 """Refuses a run that cannot fit, before the system kills it."""
 
 import collections
+import contextlib
 from collections.abc import Sequence
+from pathlib import Path
 
 import psutil
 import torch
@@ -15,6 +17,7 @@ BATCH_FLAGS = "--batch-size or --seq-length"
 # Weights, gradients and two moments. The CPU also holds packed weights, or the state being saved.
 _COPIES = 4
 _COPIES_ON_CPU = 9
+_GATE_BIASES = ("bias", "b_ih", "b_qkv", "b_up")
 
 
 def check_fits(
@@ -27,8 +30,8 @@ def check_fits(
         weights[device] += (
             4 * layer.parameter_count * (_COPIES_ON_CPU if device.type == "cpu" else _COPIES)
         )
-        if layer.is_recurrent:
-            gates = list(layer.shapes.values())[-1][0]
+        if layer.has_state:
+            gates = sum(shape[0] for name, shape in layer.shapes.items() if name in _GATE_BIASES)
             home = torch.device("cpu") if number in swapped else device
             activations[home] += 4 * tokens * (gates + layer.hidden_dim + layer.output_dim)
     for device in {*weights, *activations}:
@@ -44,4 +47,7 @@ def check_fits(
 def _capacity(device: torch.device) -> float:
     if device.type == "cuda":
         return float(torch.cuda.get_device_properties(device).total_memory)
-    return float(psutil.virtual_memory().total)
+    total = float(psutil.virtual_memory().total)
+    with contextlib.suppress(OSError, ValueError):  # a container's limit, if it has one
+        total = min(total, float(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total

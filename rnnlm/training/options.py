@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rnnlm.checkpoint.layers import CELL_KINDS
+from rnnlm.checkpoint.layers import STATEFUL_KINDS
 from rnnlm.errors import UserError
 from rnnlm.options import (
     FRACTION,
@@ -11,9 +11,14 @@ from rnnlm.options import (
     SEED,
     THREADS,
     Options,
+    Rule,
     one_of,
     option,
 )
+
+_SHARE = Rule(lambda value: 0 < value <= 1, "above 0 and at most 1")
+_FACTOR = Rule(lambda value: 0 <= value <= 2, "from 0 to 2")
+_CLIP = Rule(lambda value: 0 <= value <= 1e30, "from 0 to 1e30")
 
 
 def _epoch_list(text: str) -> tuple[int, ...]:
@@ -23,6 +28,9 @@ def _epoch_list(text: str) -> tuple[int, ...]:
 @dataclass(frozen=True)
 class TrainOptions(Options):
     """Train a model on a dataset."""
+
+    preset: str | None = option(None, "choose the flags not given, for the time", one_of("tuned"))
+    time_budget: float | None = option(None, "seconds in which the run ends", POSITIVE)
 
     input_h5: str = option("data/tiny-shakespeare.h5", "the dataset")
     input_json: str | None = option(None, "its vocabulary (beside the HDF5 file)")
@@ -38,9 +46,10 @@ class TrainOptions(Options):
     max_batches_val: int | None = option(None, "batches to validate on, at most", NOT_NEGATIVE)
     num_epochs: int = option(50, "passes over the text", POSITIVE, aliases=["max_epochs"])
     carry_state: bool = option(False, "carry the state along contiguous rows; no preinputs")
+    no_preinputs: bool = option(False, "start each window from a zero state")
 
     layer_type: str = option(
-        "GRIDGRU", "the cell", one_of(*CELL_KINDS), aliases=["model_type"], parse=str.upper
+        "GRIDGRU", "the cell", one_of(*STATEFUL_KINDS), aliases=["model_type"], parse=str.upper
     )
     num_layers: int = option(2, "recurrent layers", POSITIVE)
     embedding_dim: int = option(128, "width of a token", POSITIVE, aliases=["wordvec_size"])
@@ -48,18 +57,29 @@ class TrainOptions(Options):
     zoneout: float = option(0.0, "chance that a unit keeps its old state", FRACTION)
     zoneout_depth: float = option(0.0, "the same along GRIDGRU's depth", FRACTION)
     dropout: float = option(0.0, "rate of dropout after each recurrent layer", FRACTION)
+    weight_dropout: float = option(0.0, "rate of dropout on the recurrent weights", FRACTION)
+    heads: int = option(4, "a Transformer's attention heads", POSITIVE)
+    context: int | None = option(None, "earlier tokens that it sees (--seq-length)", POSITIVE)
     load_model: str | None = option(
         None, "start from this checkpoint's weights", aliases=["init_from"]
     )
 
+    optimizer: str = option(
+        "adamw", "for the hidden layers' matrices", one_of("adamw", "muon"), parse=str.lower
+    )
     learning_rate: float = option(0.002, "AdamW's rate", NOT_NEGATIVE)
+    muon_rate: float = option(0.02, "Muon's rate", NOT_NEGATIVE)
+    schedule: str = option("step", "how the rates fall", one_of("step", "linear", "cosine"))
+    decay_fraction: float = option(1.0, "the last share of the run, in which they fall", _SHARE)
     lrdecay_every: int = option(5, "epochs between decays", POSITIVE, aliases=["lr_decay_every"])
     lrdecay_factor: float = option(
-        0.5, "what a decay multiplies the rate by", NOT_NEGATIVE, aliases=["lr_decay_factor"]
+        0.5, "what a decay multiplies the rate by", _FACTOR, aliases=["lr_decay_factor"]
     )
-    grad_clip: float = option(5.0, "limit on each gradient value; 0 is none", NOT_NEGATIVE)
+    grad_clip: float = option(5.0, "limit on each gradient value; 0 is none", _CLIP)
+    clip_norm: float = option(0.0, "limit on the norm of all gradients; 0 is none", _CLIP)
+    accumulate: int = option(1, "batches whose gradients make one step", POSITIVE)
     warmup_iters: int = option(50, "steps in which the rate rises from a tenth", NOT_NEGATIVE)
-    weight_decay: float = option(0.0, "AdamW's decay; biases have none", NOT_NEGATIVE)
+    weight_decay: float = option(0.0, "decoupled decay; biases have none", NOT_NEGATIVE)
 
     checkpoint_name: str = option("models/output", "the start of this run's file names")
     resume: bool = option(False, "continue the run named by --checkpoint-name")
@@ -75,10 +95,13 @@ class TrainOptions(Options):
     backend: str = option("auto", "the fastest path, or plain PyTorch", one_of("auto", "reference"))
     threads: int | None = option(None, "CPU threads (one a core)", THREADS)
     print_every: int = option(1, "steps between lines in a pipe; 0 is none", NOT_NEGATIVE)
+    tensorboard: str | None = option(None, "log the curves to this folder")
     seed: int | None = option(None, "makes the run repeatable (drawn at random)", SEED)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.carry_state and self.no_preinputs:
+            raise UserError("give --carry-state or --no-preinputs, not both")
         if self.checkpoint_name.replace("\\", "/").rpartition("/")[2] in ("", ".", ".."):
             raise UserError(
                 "--checkpoint-name needs a name after the folder, such as models/output"
@@ -89,5 +112,5 @@ class TrainOptions(Options):
 CHANGEABLE = frozenset({
     "input_h5", "input_json", "num_epochs", "checkpoint_name", "resume", "checkpoint_every",
     "keep_last", "patience", "device", "layerdevices", "swapoutlayers", "backend", "threads",
-    "print_every",
+    "print_every", "tensorboard",
 })  # fmt: skip

@@ -11,6 +11,8 @@ from tqdm import tqdm
 from rnnlm.generation.scoring import Score
 from rnnlm.nn.model import device_of
 from rnnlm.training.batches import Epoch
+from rnnlm.training.board import Board
+from rnnlm.training.learner import Outcome
 from rnnlm.training.run import Run
 
 log = logging.getLogger(__name__)
@@ -24,10 +26,11 @@ class Report:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._bar: tqdm | None = None
-        self._shape: tuple[int, int] | None = None
+        self._shape: tuple[tuple[int, int], bool] | None = None
         self._times: collections.deque[float] = collections.deque(maxlen=_RECENT_STEPS)
         self._losses: collections.deque[float] = collections.deque(maxlen=_RECENT_STEPS)
         options, model = run.options, run.learner.model
+        self._board = Board(options.tensorboard, run.files.name, run.position.updates)
         log.info(
             "%s, %d x %d, %s parameters, on %s; %s training tokens of %s kinds; seed %d",
             options.layer_type, options.num_layers, options.hidden_dim,
@@ -40,11 +43,13 @@ class Report:
     def begin_epoch(self, epoch: Epoch) -> None:
         self._epoch, position = epoch, self._run.position
         shape = epoch.length, epoch.rows
-        if shape != epoch.wanted and self._shape != epoch.wanted:
+        is_short = shape != epoch.wanted
+        if is_short and self._shape != (epoch.wanted, True):
             log.info("The text is short: shrank the batch to %d rows of %d tokens", *shape[::-1])
-        elif self._shape not in (None, epoch.wanted):
+        elif self._shape and self._shape[0] != epoch.wanted:
             log.info("Doubled the length: the batch is now %d rows of %d tokens", *shape[::-1])
-        self._shape = epoch.wanted
+        was_short = self._shape == (epoch.wanted, True)
+        self._shape = epoch.wanted, is_short or was_short
         self._times.clear()
         self._times.append(time.perf_counter())
         if sys.stderr.isatty():
@@ -53,12 +58,17 @@ class Report:
                 leave=False, dynamic_ncols=True, bar_format="{desc} |{bar}| {n}/{total}{postfix}",
             )  # fmt: skip
 
-    def step(self, loss: float | None, rate: float) -> None:
+    def step(self, outcome: Outcome, rate: float, seconds_left: float) -> None:
         """Call after the position has moved past the step."""
         options, position, epoch = self._run.options, self._run.position, self._epoch
         self._times.append(time.perf_counter())
         seconds = (self._times[-1] - self._times[0]) / (len(self._times) - 1)
         steps_left = (options.num_epochs - position.epoch) * epoch.steps - position.step
+        loss = outcome.loss
+        if loss is not None and outcome.is_applied:
+            self._board.add(
+                position.updates, train_loss=loss, train_accuracy=outcome.accuracy, train_rate=rate
+            )
         if loss is not None and math.isfinite(loss):
             self._losses.append(loss)
         if self._bar is not None and self._losses:
@@ -66,7 +76,7 @@ class Report:
         status = (
             f"{'all masked' if loss is None else f'loss {loss:.4f}'}, lr {rate:.2e}, "
             f"{epoch.length * epoch.rows / seconds:,.0f} tokens/s, "
-            f"{tqdm.format_interval(steps_left * seconds)} left"
+            f"{tqdm.format_interval(min(steps_left * seconds, seconds_left))} left"
         )
         if self._bar is not None:
             self._bar.set_postfix_str(status, refresh=False)
@@ -79,10 +89,18 @@ class Report:
             self._bar.close()
             self._bar = None
 
+    def close(self) -> None:
+        self.close_bar()
+        self._board.close()
+
     def end_epoch(self, number: int, score: Score, sample: bytes) -> None:
         result = "no validation text"
         if score.tokens:
             result = f"val loss {score.loss:.4f} nats, {score.bits_per_character:.4f} bits/char"
+            self._board.add(
+                self._run.position.updates, val_loss=score.loss, val_accuracy=score.accuracy,
+                val_bits_per_character=score.bits_per_character,
+            )  # fmt: skip
         print(f"epoch {number}: {result}, saved {self._run.files.name}_{number}")
         lines = sample.decode(errors="replace").strip("\n").splitlines()
         print("".join(f"  | {line}\n" for line in lines), flush=True)

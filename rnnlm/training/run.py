@@ -18,7 +18,8 @@ from rnnlm.errors import UserError
 from rnnlm.limits import MIN_TRAIN_TOKENS
 from rnnlm.nn.placement import assign_devices, check_layer_number
 from rnnlm.options import flag_name
-from rnnlm.training.architecture import starting_layers
+from rnnlm.training import board, preset
+from rnnlm.training.architecture import load_model, starting_layers
 from rnnlm.training.batches import Epoch
 from rnnlm.training.history import Position, Stats
 from rnnlm.training.learner import Learner
@@ -55,7 +56,7 @@ class Run:
             "dataset": self.dataset.digest,
             "position": vars(self.position),
         }
-        stats = {f"stats.{name}": np.array(values) for name, values in vars(self.stats).items()}
+        stats = self.stats.to_arrays()
         bundle.write(
             self.files.resume_path, bundle.Bundle(checkpoint, facts, learner_arrays | stats)
         )
@@ -69,7 +70,7 @@ class Run:
     def _checkpoint(self) -> Checkpoint:
         options = dataclasses.asdict(self.options)
         # Checkpoints get shared, so they hold file names without the folders.
-        for name in (*_PATH_OPTIONS, "load_model", "checkpoint_name"):
+        for name in (*_PATH_OPTIONS, "load_model", "checkpoint_name", "tensorboard"):
             options[name] = options[name] and os.path.basename(options[name])
         notes = {"options": options, "updates": self.position.updates}
         return Checkpoint(self.learner.model.export(), self.dataset.vocabulary, notes)
@@ -84,10 +85,12 @@ def open_run(flags: Mapping[str, Any]) -> Iterator[Run]:
     """`flags` holds only what the user gave. Everything is checked before any file changes."""
     options = TrainOptions(**flags)
     files = RunFiles(options.checkpoint_name)
+    if options.tensorboard:
+        board.check(options.tensorboard)
     if options.resume and not files.resume_path.is_file():
         raise UserError(
-            f"there is no run to resume: {files.resume_path} is missing; check --checkpoint-name, "
-            "or drop --resume"
+            f"there is no run to resume: {files.resume_path} is missing; set --checkpoint-name "
+            "to what comes before _best, or drop --resume"
         )
     with files.locked(), contextlib.ExitStack() as stack:
         saved = bundle.read(files.resume_path) if options.resume else None
@@ -95,6 +98,8 @@ def open_run(flags: Mapping[str, Any]) -> Iterator[Run]:
             options = _resumed_options(saved, flags)
         elif options.seed is None:
             options = dataclasses.replace(options, seed=secrets.randbits(31))
+        if options.threads:
+            torch.set_num_threads(options.threads)
         dataset = stack.enter_context(
             open_dataset(options.input_h5, options.input_json, options.use_masks)
         )
@@ -109,7 +114,11 @@ def open_run(flags: Mapping[str, Any]) -> Iterator[Run]:
 def _start(
     options: TrainOptions, flags: Mapping[str, Any], dataset: Dataset, files: RunFiles
 ) -> Run:
-    layers, options = starting_layers(options, flags, dataset.vocabulary)
+    loaded, inherited = load_model(options, flags)
+    options = dataclasses.replace(options, **inherited)
+    if options.preset:
+        options = preset.apply(options, {*flags, *inherited}, dataset)
+    layers = starting_layers(options, loaded, dataset.vocabulary)
     run = Run(options, dataset, files, _learner(layers, options, dataset), Position(), Stats())
     files.set_aside_earlier_run()
     run.save()
@@ -119,7 +128,7 @@ def _start(
 def _resume(saved: bundle.Bundle, options: TrainOptions, dataset: Dataset, files: RunFiles) -> Run:
     learner = _learner(saved.checkpoint.layers, options, dataset)
     learner.restore(saved.arrays)
-    stats = Stats(**{name: saved.arrays[f"stats.{name}"].tolist() for name in vars(Stats())})
+    stats = Stats.from_arrays(saved.arrays)
     run = Run(options, dataset, files, learner, Position(**saved.facts["position"]), stats)
     log.info("Resuming at epoch %d, step %d", run.position.epoch, run.position.step)
     run.publish()
@@ -131,19 +140,20 @@ def _learner(layers: Sequence[Layer], options: TrainOptions, dataset: Dataset) -
     for number in options.swapoutlayers:
         check_layer_number(number, len(layers), "--swapoutlayers")
     epochs = (Epoch(dataset.splits["train"], options, n) for n in (0, options.num_epochs - 1))
-    check_fits(layers, devices, max(e.length * e.rows for e in epochs), options.swapoutlayers)
-    if options.threads:
-        torch.set_num_threads(options.threads)
+    check_fits(
+        layers, devices, max(e.length * e.rows_at_once for e in epochs), options.swapoutlayers
+    )
     torch.manual_seed(options.seed)
     return Learner(layers, devices, options)
 
 
 def _resumed_options(saved: bundle.Bundle, flags: Mapping[str, Any]) -> TrainOptions:
     stored = dict(saved.facts["options"])
-    # The dataset is looked for from here first, in case the whole project has moved.
+    # The dataset is where it was or, if the whole project has moved, in the same place from here.
     for name in _PATH_OPTIONS:
-        if stored[name] and not os.path.exists(stored[name]):
-            stored[name] = os.path.join(saved.facts["folder"], stored[name])
+        if stored[name] and saved.facts["folder"] != os.getcwd():
+            original = os.path.join(saved.facts["folder"], stored[name])
+            stored[name] = original if os.path.exists(original) else stored[name]
     if "input_h5" in flags and flags["input_h5"] != saved.facts["options"]["input_h5"]:
         stored["input_json"] = None
     if "device" in flags:

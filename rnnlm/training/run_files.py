@@ -62,7 +62,7 @@ class RunFiles:
             try:
                 os.link(path, staging / path.name)
             except OSError:  # FAT and many network drives have no hard links
-                with files.replacing(staging / path.name) as partial:
+                with files.replacing(staging / path.name) as (partial,):
                     shutil.copyfile(path, partial)
         files.sync_folder(staging)
         staging.rename(target)
