@@ -38,9 +38,6 @@ def discard(stream: TextIO) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    # By default idle OpenMP threads spin for milliseconds, which cripples a machine that is busy.
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     logger = logging.getLogger("rnnlm")
     logger.handlers, logger.propagate = [_ErrorStream()], False
     logger.setLevel(logging.INFO)

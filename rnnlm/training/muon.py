@@ -8,12 +8,11 @@ from torch import Tensor
 MOMENTUM = 0.9
 
 # Each quintic a*s + b*s**3 + c*s**5 is the minimax fit to 1 on the range that the one before
-# leaves, starting from [0.005, 1].
+# leaves, starting from [0.015, 1]. A fourth step costs more time than it wins.
 _QUINTICS = (
-    (8.2924, -24.4021, 18.0655),
-    (3.8808, -2.8418, 0.5339),
-    (3.1605, -2.3279, 0.4772),
-    (2.1892, -1.5474, 0.3946),
+    (7.8937, -22.8304, 16.8162),
+    (3.3817, -2.4894, 0.4949),
+    (2.3778, -1.7128, 0.4115),
 )
 
 

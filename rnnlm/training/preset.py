@@ -67,7 +67,7 @@ def apply(options: TrainOptions, fixed: Collection[str], dataset: Dataset) -> Tr
 
     tokens = flops / _FLOPS_A_WEIGHT / _weights_in_products(options, vocabulary)
     epochs = min(tokens / corpus, _MOST_EPOCHS)
-    tokens_a_batch = min(1024 * (flops / 1e12) ** (1 / 3), corpus / 12)
+    tokens_a_batch = min(1500 * (flops / 1e12) ** (1 / 4), corpus / 12)
     choose(seq_length=128 if tokens_a_batch > 3500 else 64)
     choose(
         batch_size=max(
