@@ -64,6 +64,26 @@ def test_rows_equal_one_stream_however_long_the_memory(monkeypatch, update_bias,
     assert result.loss == pytest.approx(one_stream(layers, ids)[0].mean(), abs=1e-4)
 
 
+def test_rows_equal_one_stream_when_a_memory_shows_only_later(monkeypatch):
+    """Token 0 sets one unit for good. It sways the output only after token 1, which is rare."""
+    monkeypatch.setattr(scoring, "_MIN_ROW", 200)
+    tensors = [
+        {"weight": [[1, 0], [0, 1], [0, 0]]},
+        {"weight": [[20, 0], [0, 20], [10, 10], [0, 0]], "bias": [-5, -20]},
+        {"weight": [[0, 0], [0, 0], [0, 9]], "bias": [0, 0, 0]},
+    ]
+    shapes = ("Embedding", 3, 2), ("RNN", 2, 2), ("Linear", 2, 3)
+    layers = [
+        Layer(*shape, tensors={name: np.float32(value) for name, value in arrays.items()})
+        for shape, arrays in zip(shapes, tensors, strict=True)
+    ]
+    ids = np.full(1001, 2, np.int32)
+    ids[0], ids[150::200] = 0, 1
+    vocabulary = Vocabulary((b"a", b"b", b"c"), TextSettings())
+    result = scoring.score(open_engine(layers), vocabulary, [Tokens(ids)])
+    assert result.loss == pytest.approx(one_stream(layers, ids)[0].mean(), abs=1e-4)
+
+
 def test_a_dataset_with_other_ids_scores_like_its_text(trained):
     text = prose(seed=3)[::-1]
     trained.preprocess(text, "--output-h5", "other.h5", "--val-frac", 0, "--test-frac", 0)

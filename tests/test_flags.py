@@ -4,14 +4,16 @@ import pytest
 
 from rnnlm.cli import flags
 from rnnlm.cli.eval import EvalOptions
+from rnnlm.cli.plot import PlotOptions
 from rnnlm.cli.sample import SampleOptions
+from rnnlm.cli.sweep import SweepOptions
 from rnnlm.corpus.preprocess import PreprocessOptions
 from rnnlm.training.options import TrainOptions
 from tests.support import ROOT
 
 COMMANDS = {
     "preprocess": PreprocessOptions, "train": TrainOptions, "sample": SampleOptions,
-    "eval": EvalOptions,
+    "eval": EvalOptions, "plot": PlotOptions, "sweep": SweepOptions,
 }  # fmt: skip
 
 

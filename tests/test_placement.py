@@ -31,12 +31,12 @@ def test_ranges_include_both_ends(other):
     assert types(other, ["0,0,cpu", "4,4,cpu"]) == "cXXXc"
 
 
-@pytest.mark.parametrize("kind", CELLS)
+@pytest.mark.parametrize("kind", [*CELLS, "TRANSFORMER"])
 @pytest.mark.parametrize("layers", ["0,1", "0,0", "2,3"])
 def test_mixed_placement_follows_the_cpu(cli, other, kind, layers):
     cli.preprocess(None, "--mask-regex", "cat")
     flags = "--layer-type", kind, "--max-batches", 3, "--max-batches-val", 1, "--use-masks"
-    flags += "--seq-length", 4, "--carry-state", int(layers == "2,3")
+    flags += "--seq-length", 4, "--carry-state", int(layers == "2,3"), "--heads", 2
     cli.train(*flags, "--checkpoint-name", "cpu")
     cli.train(*flags, "--layerdevices", f"{layers},{other}", "--swapoutlayers", 0, 1, 2, 3)
     for key, values in stats_of("cpu_0").items():

@@ -124,6 +124,7 @@ def test_files_folders_and_stdin_make_one_corpus(cli):
         (b"a" * 99, ["--val-frac", "nan"], "--val-frac"),
         (b"a" * 99, ["--encoding", "rot13"], "--encoding"),
         (b"a" * 99, ["--mask-regex", "("], "--mask-regex"),
+        (b"a" * 99, ["--input", "-"], "only once"),
         (b"a" * 99, ["--freeze-vocab"], "--input-json"),
         (b"a" * 99, ["--input", "missing.txt"], "missing.txt: No such file"),
         (b"a" * 99, ["--dataset", "python-docs"], "not both"),
@@ -147,6 +148,8 @@ def test_outputs_never_replace_other_files(cli):
     )
     assert "chat.json" in cli.refuses("preprocess", "-input", "other.txt", "-output_h5", "chat.h5")
     assert read_json("chat.json")["messages"]
+    write_dataset("keras", ["a"], model_weights=[1.5])
+    assert "keras.h5" in cli.refuses("preprocess", "-input", "other.txt", "-output_h5", "keras.h5")
 
 
 def test_a_full_disk_is_one_line_and_keeps_the_old_dataset(prepared):

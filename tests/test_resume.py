@@ -53,6 +53,7 @@ def test_more_epochs_from_another_folder_with_a_drawn_seed(prepared, monkeypatch
     given = "--num-epochs", 2, "--hidden-dim", 8, "--dropout", 0.1, "--seed", seed
     prepared("train", *given, "--checkpoint-name", "models/unbroken")
     monkeypatch.chdir("models")
+    prepared.preprocess(prose(seed=9))  # another corpus under the same default name
     prepared("train", "--resume", "--checkpoint-name", "output", "--num-epochs", 2)
     assert_same_run("output_1", "unbroken_1")
     before = listing(".")
@@ -146,6 +147,13 @@ def test_a_second_run_moves_the_first_aside(trained, monkeypatch, has_links):
     trained(
         "train", "--resume", "--checkpoint-name", "models/output.run1/output", "--num-epochs", 2
     )
+
+
+def test_ctrl_c_during_set_up_leaves_the_earlier_run(trained, monkeypatch):
+    before = listing()
+    monkeypatch.setattr("rnnlm.training.run.check_fits", lambda *_: signal.raise_signal(2))
+    assert trained.attempt("train", *TINY).status == 130
+    assert listing() == before
 
 
 def test_a_second_live_run_is_refused(prepared):

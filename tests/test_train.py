@@ -241,6 +241,12 @@ def test_mistakes_are_refused_before_any_file_changes(trained, flags, cause):
     assert sorted(os.listdir("models")) == before
 
 
+def test_divergence_is_noticed_with_no_validation_split(cli):
+    cli.preprocess(prose()[:100], "--val-frac", 0)
+    assert "diverged" in cli.attempt("train", *TINY, "--learning-rate", 1e30).err
+    assert not list(Path("models").glob("*.0"))
+
+
 def test_a_model_too_large_for_memory(prepared, monkeypatch):
     monkeypatch.setattr("rnnlm.training.memory._capacity", lambda device: 8e9)
     assert re.search("GB.*--hidden-dim", prepared.refuses("train", "--hidden-dim", 8000))
