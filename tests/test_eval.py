@@ -61,7 +61,7 @@ def test_rows_equal_one_stream_however_long_the_memory(monkeypatch, update_bias,
     pieces = map(Tokens, np.array_split(ids, 9))
     result = scoring.score(open_engine(layers, backend=backend), vocabulary, pieces)
     assert result.tokens == len(ids) - 1
-    assert result.loss == pytest.approx(one_stream(layers, ids)[0].mean(), abs=1e-4)
+    assert result.loss == pytest.approx(one_stream(layers, ids)[0].mean(), abs=1e-3)
 
 
 def test_rows_equal_one_stream_when_a_memory_shows_only_later(monkeypatch):

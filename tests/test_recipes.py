@@ -47,7 +47,8 @@ def test_muon_keeps_singular_vectors_and_evens_the_values(shape):
 def test_muon_learns_and_resumes_exactly(prepared, kind):
     given = (
         "--layer-type", kind, "--heads", "2", "--optimizer", "muon", "--schedule", "cosine",
-        "--num-epochs", "2", "--warmup-iters", "0", "--accumulate", "2", "--clip-norm", "1",
+        "--num-epochs", "2", "--warmup-iters", "0", "--muon-rate", "0.05", 
+        "--accumulate", "2", "--clip-norm", "1",
         "--carry-state", "--weight-dropout", "0" if kind == "TRANSFORMER" else "0.2",
     )  # fmt: skip
     prepared.train(*given, "--checkpoint-name", "unbroken")

@@ -43,7 +43,7 @@ def write_tokenizer(style):
 @pytest.fixture(params=["bpe", "words", "gpt2", "llama"])
 def flags(request, cli):
     if request.param in ("bpe", "words"):
-        return "--tokens", request.param, "--vocab-size", 270
+        return "--tokens", request.param, "--vocab-size", 300
     write_tokenizer(request.param)
     return "--tokenizer", "tokenizer.json"
 
