@@ -128,7 +128,7 @@ def test_files_folders_and_stdin_make_one_corpus(cli):
         (b"a" * 99, ["--freeze-vocab"], "--input-json"),
         (b"a" * 99, ["--input", "missing.txt"], "missing.txt: No such file"),
         (b"a" * 99, ["--dataset", "python-docs"], "not both"),
-        (b"a" * 99, ["--output-h5", "x.json"], "both outputs"),
+        (b"a" * 99, ["--output-h5", "x", "--output-json", "x"], "both outputs"),
         (("a" + "\u0301\u0316" * 200_000).encode(), [], "combining marks"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -15,7 +15,8 @@ from rnnlm import checkpoint
 from rnnlm.checkpoint import Layer
 from rnnlm.nn.layers import RECURRENT
 from rnnlm.nn.model import LanguageModel
-from rnnlm.training import muon, preset
+from rnnlm.training import loop, muon, preset
+from rnnlm.training.learner import Learner
 from rnnlm.training.optimizer import Optimizer
 from rnnlm.training.options import TrainOptions
 from tests.support import CELLS, TINY, prose, stats_of, weights_of, write_dataset
@@ -47,7 +48,7 @@ def test_muon_keeps_singular_vectors_and_evens_the_values(shape):
 def test_muon_learns_and_resumes_exactly(prepared, kind):
     given = (
         "--layer-type", kind, "--heads", "2", "--optimizer", "muon", "--schedule", "cosine",
-        "--num-epochs", "2", "--warmup-iters", "0", "--muon-rate", "0.05", 
+        "--num-epochs", "2", "--warmup-iters", "0", "--muon-rate", "0.05",
         "--accumulate", "2", "--clip-norm", "1",
         "--carry-state", "--weight-dropout", "0" if kind == "TRANSFORMER" else "0.2",
     )  # fmt: skip
@@ -141,20 +142,46 @@ def test_a_budget_ends_the_run_with_the_rate_spent(prepared, is_interrupted):
     assert 4.5 < time.monotonic() - began <= 6
     assert rates == sorted(rates, reverse=True)
     assert rates[-1] < 0.002 / 25
-    assert prepared("train", "--resume").out == ""
+    assert "time is spent" in prepared("train", "--resume").err
+
+
+@pytest.mark.parametrize("budget", range(100, 140, 5))
+def test_slow_steps_and_validations_keep_to_the_budget(prepared, monkeypatch, budget):
+    """The first two steps take 5 s, the others 1 s, and a validation 4 s."""
+    now, step, score = [0], Learner.step, loop.score
+
+    def taking(seconds, function):
+        return lambda *arguments: (now.append(now[-1] + seconds()), function(*arguments))[1]
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[-1])
+    monkeypatch.setattr(Learner, "step", taking(lambda: 5 if len(now) < 3 else 1, step))
+    monkeypatch.setattr(loop, "score", taking(lambda: 4, score))
+    log = prepared.train("--time-budget", budget, "--schedule", "linear", "--num-epochs", 999).err
+    assert budget - 3 < now[-1] <= budget
+    assert rates_in(log)[-1] < 0.002 / 40
 
 
 def choices(cli, *flags):
     log = cli("train", "--preset", "tuned", "--num-epochs", 1, "--max-batches", 1, *flags).err
     words = shlex.split(re.search("The preset chose: (.*)", log)[1])
-    return words, checkpoint.load("models/output_0").notes["options"]
+    return words, checkpoint.load("models/output_best").notes["options"]
 
 
 def test_the_preset_scales_with_speed_time_and_text(cli, monkeypatch):
     def chosen(speed, budget, size):
         monkeypatch.setattr(preset, "_flops_a_second", lambda device, bf16: speed)
         write_dataset("d", list("abc"), train=np.arange(size, dtype="u4") % 3)
-        options = choices(cli, "--input-h5", "d.h5", "--time-budget", budget, "--num-layers", 1)[1]
+        options = choices(
+            cli,
+            "--input-h5",
+            "d.h5",
+            "--time-budget",
+            budget,
+            "--num-layers",
+            1,
+            "--num-epochs",
+            20,
+        )[1]
         return options["hidden_dim"], options["weight_dropout"]
 
     base = chosen(1e10, 100, 10**6)
@@ -171,6 +198,8 @@ def test_flags_win_and_the_printed_choices_repeat_the_run(prepared, kind):
         "--dropout",
         0,
         "--carry-state",
+        "--heads",
+        6,
         "--learning-rate",
         0.003,
         "--seed",

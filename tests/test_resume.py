@@ -21,7 +21,7 @@ NOISY = "--dropout", "0.1", "--zoneout", "0.1", "--max-batches", "4", "--lrdecay
 
 def train_until(checks, *arguments):
     """Ask to stop at the given check: there is one before each step, and one in validation."""
-    answers = iter([False] * checks + [True])
+    answers = iter([False] * (checks + ("--resume" not in arguments)) + [True])  # one in set-up
     return loop.train(flags.parse("train", TrainOptions, arguments), lambda: next(answers))
 
 

@@ -10,7 +10,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rnnlm.training.learner import Learner
-from tests.support import TINY, stats_of
+from tests.support import TINY, prose, stats_of
 
 SWEEP = "sweep", *TINY, "--max-batches", 4, "--warmup-iters", 0
 
@@ -60,7 +60,16 @@ def test_a_grid_is_ranked_by_its_means(prepared):
         losses += stats_of()["val_loss"]
     assert float(rows[0][3]) == pytest.approx(np.mean(losses), abs=1e-4)
     prepared("sample", "--checkpoint", rows[0][6], "--length", 1)
-    assert "other flags" in prepared.refuses(*SWEEP, "--vary", "dropout=0,0.1")
+    assert "another --" in prepared.refuses(*SWEEP, "--vary", "dropout=0,0.1")
+    assert table(prepared(*SWEEP, *vary, "--repeats", 2, "--print-every", 3)) == rows
+    prepared("plot", "models/sweep/trial1-seed1", "--output", "trial.png")
+    prepared.preprocess(prose(seed=5))
+    assert "dataset has changed" in prepared.attempt(*SWEEP, *vary, "--repeats", 3).err
+
+
+def test_a_typo_does_not_claim_the_folder(prepared):
+    assert "typo.h5" in prepared.attempt(*SWEEP, "--vary", "dropout=0", "--input-h5", "typo.h5").err
+    assert len(table(prepared(*SWEEP, "--vary", "dropout=0.1"))) == 1
 
 
 @pytest.mark.parametrize(

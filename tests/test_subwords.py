@@ -72,7 +72,9 @@ def test_checkpoints_tokenise_as_the_corpus_was_and_count_characters(cli, flags)
     assert cli("sample", "--start-text", "zebra 常").out.startswith("zebra 常")
 
     figures = json.loads(cli("eval", "--json").out)
-    characters = len(b"".join(tokens_of()[index] for index in arrays_of()["val"][1:]).decode())
+    characters = len(
+        b"".join(tokens_of()[index] for index in arrays_of()["val"][1:]).decode(errors="ignore")
+    )
     bits = figures["loss"] * figures["tokens"] / math.log(2)
     assert (
         stats_of()["val_bpc"][0]
@@ -112,12 +114,14 @@ def test_a_token_is_masked_only_if_all_of_it_is(cli):
         (["--tokenizer", "tokenizer.json", "--tokens", "bpe"], "--tokenizer"),
         (["--tokens", "bpe", "--vocab-size", 100], "at least 256"),
         (["--tokens", "words", "--vocab-size", 3], "--vocab-size"),
+        (["--tokenizer", "partial.json"], "tokenizer fails"),
         (["--vocab-size", 300], "--tokens bpe"),
     ],
     ids=str,
 )
 def test_refusals(cli, flags, cause):
     write_tokenizer("bert")
+    Path("partial.json").write_text('{"model": {"type": "Unigram", "vocab": [["a", -1.0]]}}')
     Path("other.json").write_text('{"model": {"type": "Nonsense"}}')
     assert cause in cli.refuses("preprocess", "--input", "-", *flags, stdin=TEXT.encode())
 

@@ -90,7 +90,9 @@ def runs_on_kernels(layers: Sequence[Layer]) -> bool:
 
 def check_attention(layer: Layer) -> None:
     if layer.heads < 1 or layer.input_dim % (2 * layer.heads):
-        raise ValueError(f"{layer.heads} heads cannot share a width of {layer.input_dim} in pairs")
+        raise ValueError(
+            f"a width of {layer.input_dim} is no multiple of twice {layer.heads} heads"
+        )
     if not 1 <= layer.context <= MAX_CONTEXT:
         raise ValueError(f"a context must be from 1 to {MAX_CONTEXT:,} tokens")
 

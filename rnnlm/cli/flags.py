@@ -11,12 +11,15 @@ from typing import Any, NoReturn
 from rnnlm.errors import UserError
 from rnnlm.options import Options, flag_name
 
-# Flags of torch-rnn and pytorch-rnn that have no meaning here, and what to do instead.
+# Flags that people bring from other tools or commands, and what to do instead.
 _REFUSED = {
     "--batchnorm": "rnnlm trains without batch normalisation, so drop it",
     "--reset-iterations": "--resume continues a run, and --load-model starts from its weights",
     "--speed-benchmark": "the speed is always shown, so drop it",
     "--memory-benchmark": "drop it",
+    "--lr": "use --learning-rate",
+    "--input": "a text file goes to preprocess first, and its dataset to --input-h5",
+    "--tokens": "it belongs to preprocess",
     "--gpu-backend": "use --device",
     "--max-tokens": "rnnlm merges no tokens, but --input-json takes a vocabulary that has some",
     "--min-merge-count": "rnnlm merges no tokens, so drop it",

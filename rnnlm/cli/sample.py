@@ -51,8 +51,10 @@ def main(arguments: Sequence[str]) -> int:
     engine = options.open_engine(model)
     temperature = options.temperature if options.sample else 0
     started = time.perf_counter()
-    last = _write(text.to_bytes("".join(prompt)))
-    for piece in sample(engine, vocabulary, ids, options.length, temperature, options.seed):
+    pieces = sample(engine, vocabulary, ids, options.length, temperature, options.seed)
+    # The prompt waits for the first piece, so that no notice of compiling lands between them.
+    last = _write(text.to_bytes("".join(prompt)) + next(pieces, b""))
+    for piece in pieces:
         last = _write(piece)
     if sys.stdout.isatty() and not last.endswith(b"\n"):
         _write(b"\n")

@@ -6,14 +6,12 @@ _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
 class StopSignals:
-    """A signal asks a running loop to save and stop. During set-up, or thrice, it ends all."""
+    """A signal asks a running loop to save and stop. A third one gives up waiting."""
 
     def __init__(self) -> None:
         self._received: list[int] = []
-        self._is_running = False
 
     def should_stop(self) -> bool:
-        self._is_running = True
         return bool(self._received)
 
     @property
@@ -22,7 +20,7 @@ class StopSignals:
 
     def _note(self, number: int, _: object) -> None:
         self._received.append(number)
-        if not self._is_running or len(self._received) >= 3:
+        if len(self._received) >= 3:
             raise KeyboardInterrupt
 
     def __enter__(self) -> "StopSignals":

@@ -38,7 +38,9 @@ def main(arguments: Sequence[str]) -> int:
         raise UserError("say what to compare, such as --vary hidden-dim=64,128")
     names = [*fixed, *own, *(name for name, _ in dimensions)]
     if twice := [name for name in space if names.count(name) > 1]:
-        raise UserError(f"{flag_name(twice[0])} is set twice; give it in one --vary only")
+        raise UserError(
+            f"{flag_name(twice[0])} is set twice; give it in one --vary, and not as a flag"
+        )
     if not options.trials and any(isinstance(values, Range) for values in space.values()):
         raise UserError("a range needs a search; add --trials N, or list the values")
 
@@ -85,5 +87,5 @@ def _print_table(trials: list[Trial]) -> None:
             str(len(bits)), as_flags(trial.flags), min(trial.results).name,
         ])  # fmt: skip
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
+    for row in rows if finished else ():
         print("  ".join(map(str.ljust, row, widths)).rstrip())

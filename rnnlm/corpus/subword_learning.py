@@ -2,6 +2,7 @@
 
 import collections
 import json
+import logging
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
@@ -9,6 +10,8 @@ import tokenizers
 
 from rnnlm.corpus import masks, subwords
 from rnnlm.errors import UserError
+
+log = logging.getLogger(__name__)
 
 # A word with the space before it, a number, punctuation, or white space. Marks belong to words.
 _WORD = r" ?[\p{L}\p{M}]{1,32}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|\s{1,32}(?!\S)|\s"
@@ -72,6 +75,8 @@ def learn_words(
         word for piece in sample for word, _ in splitter.pre_tokenize_str(piece) if len(word) > 1
     )
     common = [word for word, n in counts.most_common(size - len(characters)) if n >= min_count]
+    if not common:
+        log.warning("No word occurs --min-count times, so all the text is spelled out.")
     ids = {token: index for index, token in enumerate([*sorted(characters), *common])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [], ignore_merges=True))
     tokenizer.pre_tokenizer = splitter

@@ -13,6 +13,7 @@ from rnnlm.corpus import text as texts
 from rnnlm.corpus.masks import MaskedText
 from rnnlm.corpus.tokens import Tokens, UnknownCharacterError, character_at, mask_by_token
 from rnnlm.corpus.vocabulary import Vocabulary
+from rnnlm.errors import UserError
 
 # Text is encoded in pieces, cut between a word and the next, where tokenizers cut it too.
 _PIECE, _LONGEST_PIECE = 1 << 13, 1 << 16
@@ -23,6 +24,8 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 def vocabulary_of(definition: dict[str, Any], settings: texts.TextSettings) -> Vocabulary:
     """The vocabulary of a `tokenizer.json`. Raises ValueError if it is not one."""
+    if "idx_to_token" in definition:
+        raise ValueError("it is a vocabulary, for --input-json")
     definition = _faithful(definition)
     tokens = dict.fromkeys(filter(None, _spellings(definition, _load(definition))))
     return Vocabulary.checked(tokens, settings, definition)
@@ -42,9 +45,14 @@ class SubwordTokenizer:
     def encode(self, blocks: Iterable[MaskedText]) -> Iterator[Tokens]:
         remaining = pieces(blocks)
         while batch := list(itertools.islice(remaining, _PIECES_AT_ONCE)):
-            encodings = self._tokenizer.encode_batch_fast(
-                [text for text, _ in batch], add_special_tokens=False
-            )
+            try:
+                encodings = self._tokenizer.encode_batch_fast(
+                    [text for text, _ in batch], add_special_tokens=False
+                )
+            except Exception as error:  # the library raises nothing narrower
+                raise UserError(
+                    f"the tokenizer fails on this text ({error}); use another"
+                ) from error
             for (text, mask), encoding in zip(batch, encodings, strict=True):
                 ids, wanted = self._ids[encoding.ids], text.encode()
                 spelled = b"".join([self.tokens[index] for index in ids.tolist()])

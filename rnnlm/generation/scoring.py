@@ -20,6 +20,7 @@ _MIN_ROW = 2048
 _MAX_ROWS = 192
 _BLOCK = _MIN_ROW * _MAX_ROWS
 _FIRST_CHECK = 64
+_MAX_STATE_FLOATS = 1 << 23  # of all rows; a Transformer's state is large
 # States that differ by this much give losses that differ by far less than 0.001 on average.
 _AGREEMENT = 0.003
 
@@ -82,7 +83,8 @@ def _score_stream(engine: Engine, ids: Ids, state: State) -> Scores:
 
 
 def _score_in_rows(engine: Engine, ids: Ids, start: State) -> Scores:
-    rows = (len(ids) - 1) // _MIN_ROW
+    state_size = sum(part.size for part in itertools.chain(*start))
+    rows = min((len(ids) - 1) // _MIN_ROW, _MAX_STATE_FLOATS // state_size)
     if rows < 2:
         return _score_stream(engine, ids, start)
     steps = (len(ids) - 1) // rows

@@ -4,10 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from rnnlm import extras
+from rnnlm.errors import UserError
 
 
 def check(folder: str) -> Any:
     """Fail now, if the curves could not be written later."""
+    if Path(folder).is_file():
+        raise UserError(f"--tensorboard takes a folder, and {folder} is a file")
     Path(folder).mkdir(parents=True, exist_ok=True)
     return extras.require("torch.utils.tensorboard", "--tensorboard")
 

@@ -16,6 +16,7 @@ class Position:
     skipped_in_a_row: int = 0
     seconds: float = 0.0  # that the run has taken
     time_share: float = 0.0  # of the time that its budget leaves for steps; at 1 it ends
+    validation_tokens: int = 0  # that its budget allows, once known
 
 
 @dataclass

@@ -30,6 +30,8 @@ _MAX_SKIPS_IN_A_ROW = 10
 _SAMPLE_TOKENS = 200
 _CHECK_TOKENS = 1000
 _SECONDS_TO_EXIT = 0.8
+# Shares of a time budget: for one validation, and for ending the run until that has been timed.
+_VALIDATION_SHARE, _ENDING_SHARE = 0.02, 0.1
 
 
 class _StopError(Exception):
@@ -46,7 +48,7 @@ def train(
     """
     started = time.monotonic() if started is None else started
     try:
-        with open_run(flags) as run, contextlib.closing(Report(run)) as report:
+        with open_run(flags, should_stop) as run, contextlib.closing(Report(run)) as report:
             return _Loop(run, report, should_stop, started).finish()
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
@@ -66,11 +68,15 @@ class _Loop:
 
     def finish(self) -> bool:
         run, position = self._run, self._run.position
+        updates_before = position.updates
         try:
             while not self._is_finished():
                 epoch = Epoch(run.dataset.splits["train"], run.options, position.epoch)
                 self._train(epoch)
-                self._validate_and_save(epoch)
+                if self._is_about_to_end(epoch):
+                    self._next_epoch()
+                else:
+                    self._validate_and_save(epoch)
         except _StopError:
             self._save()
             log.info(
@@ -80,6 +86,12 @@ class _Loop:
             )  # fmt: skip
             return False
         best = run.stats.best_epoch(position.epoch - 1)
+        if position.updates == updates_before:
+            spent = position.time_share >= 1
+            way = "its time is spent; go on with --load-model" if spent else "raise --num-epochs"
+            log.info("Nothing was left to train: %s.", way)
+        elif position.time_share >= 1 and position.updates < run.options.warmup_iters:
+            log.warning("The time ran out during the warm-up; raise --time-budget.")
         log.info("Finished. %s_best is the model of epoch %d.", run.files.name, best)
         return True
 
@@ -103,10 +115,22 @@ class _Loop:
         self._report.close_bar()
 
     def _seconds_to_end(self, epoch: Epoch) -> float:
-        """Until it has been timed, validation is put at half the cost a token of training."""
-        steps = self._validation_size(epoch) / (epoch.rows * epoch.length)
-        ending = self._seconds_to_end_epoch or self._fastest_step * (steps / 2 + 10)
-        return ending + self._fastest_step + _SECONDS_TO_EXIT
+        guess = self._validation_size(epoch) * self._seconds_to_score_a_token(epoch)
+        guess = min(guess + 5 * self._fastest_step, _ENDING_SHARE * self._clock.budget)
+        return (self._seconds_to_end_epoch or guess) + self._fastest_step + _SECONDS_TO_EXIT
+
+    def _seconds_to_score_a_token(self, epoch: Epoch) -> float:
+        return self._fastest_step / (epoch.rows * epoch.length) / 2
+
+    def _is_about_to_end(self, epoch: Epoch) -> bool:
+        """If so, validating now and again at the end would take the time of the last steps."""
+        position = self._run.position
+        goes_on = position.time_share < 1 and position.epoch + 1 < self._run.options.num_epochs
+        return goes_on and self._clock.seconds_left < 2 * self._seconds_to_end(epoch)
+
+    def _next_epoch(self) -> None:
+        position = self._run.position
+        position.epoch, position.step, self._run.learner.carried = position.epoch + 1, 0, None
 
     def _record(self, outcome: Outcome, when: float) -> None:
         position, stats = self._run.position, self._run.stats
@@ -131,6 +155,10 @@ class _Loop:
         run, position, vocabulary = self._run, self._run.position, self._run.dataset.vocabulary
         run.learner.model.eval()
         began, engine, size = time.monotonic(), run.learner.engine(), self._validation_size(epoch)
+        if run.options.time_budget and not position.validation_tokens:
+            position.validation_tokens = size  # so that all epochs are scored on the same text
+            if size < len(run.dataset.splits["val"]):
+                log.info("Validating on the first %s tokens, to keep to the budget", f"{size:,}")
         result = score(
             engine, vocabulary, self._watched(run.dataset.splits["val"].blocks(size), size)
         )
@@ -143,7 +171,7 @@ class _Loop:
             run.stats.val_bpc.append(result.bits_per_character)
             run.stats.val_accuracy.append(result.accuracy)
 
-        position.epoch, position.step, run.learner.carried = position.epoch + 1, 0, None
+        self._next_epoch()
         self._save()
         no_prompt = np.zeros(0, np.int32)
         text = b"".join(sample(engine, vocabulary, no_prompt, _SAMPLE_TOKENS, 1, run.options.seed))
@@ -152,7 +180,12 @@ class _Loop:
 
     def _validation_size(self, epoch: Epoch) -> int:
         size, most = len(self._run.dataset.splits["val"]), self._run.options.max_batches_val
-        return min(size, most * epoch.rows_at_once * epoch.length + 1) if most else size
+        if most:
+            size = min(size, most * epoch.rows_at_once * epoch.length + 1)
+        elif budget := self._run.options.time_budget:
+            affordable = _VALIDATION_SHARE * budget / self._seconds_to_score_a_token(epoch)
+            size = min(size, max(int(affordable), _CHECK_TOKENS))
+        return self._run.position.validation_tokens or size
 
     def _score_some_training_text(self, engine: Engine) -> Score:
         blocks = self._run.dataset.splits["train"].blocks(_CHECK_TOKENS)

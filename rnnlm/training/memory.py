@@ -21,9 +21,13 @@ _GATE_BIASES = ("bias", "b_ih", "b_qkv", "b_up")
 
 
 def check_fits(
-    layers: Sequence[Layer], devices: Sequence[torch.device], tokens: int, swapped: Sequence[int]
+    layers: Sequence[Layer],
+    devices: Sequence[torch.device],
+    length: int,
+    rows: int,
+    swapped: Sequence[int],
 ) -> None:
-    """`tokens` is the size of the largest batch. The estimate errs on the low side."""
+    """For the largest batch. The estimate errs on the low side."""
     weights: dict[torch.device, int] = collections.Counter()
     activations: dict[torch.device, int] = collections.Counter()
     for number, (layer, device) in enumerate(zip(layers, devices, strict=True)):
@@ -33,7 +37,9 @@ def check_fits(
         if layer.has_state:
             gates = sum(shape[0] for name, shape in layer.shapes.items() if name in _GATE_BIASES)
             home = torch.device("cpu") if number in swapped else device
-            activations[home] += 4 * tokens * (gates + layer.hidden_dim + layer.output_dim)
+            attention = layer.context + length if layer.context else 0
+            a_token = gates + attention + layer.hidden_dim + layer.output_dim
+            activations[home] += 4 * rows * (length * a_token + 3 * sum(layer.state_widths))
     for device in {*weights, *activations}:
         needed, capacity = weights[device] + activations[device], _capacity(device)
         if needed > capacity:

@@ -34,13 +34,24 @@ def read_stats(name: str) -> Stats:
         return Stats.from_json(files.read_json(path))
 
 
+def _end(starts: list[float]) -> float:
+    """When the last of the steps ended."""
+    return 2 * starts[-1] - starts[-2] if len(starts) > 1 else starts[-1] + 1
+
+
+def _runs_in(name: str) -> list[str]:
+    """A folder stands for the runs in it, or in a sweep's folders below it."""
+    paths = (path for depth in ("*", "trial*/*") for path in Path(name).glob(depth + RESUME_SUFFIX))
+    return sorted(str(path).removesuffix(RESUME_SUFFIX) for path in paths) or [name]
+
+
 def draw(names: Sequence[str], output: Path) -> None:
-    runs = {name: read_stats(name) for name in names}
+    runs = {run: read_stats(run) for name in names for run in _runs_in(name)}
     figure = extras.require("matplotlib.figure", "plot").Figure((9, 5), 120, layout="constrained")
     axes, lines, labels, settled = figure.subplots(), [], [], []
     for number, (name, stats) in enumerate(runs.items()):
         if not stats.train_loss:
-            raise UserError(f"{name} has saved no losses yet; try again after its first save")
+            continue
         count = min(_POINTS, len(stats.train_loss))
         when, loss = (
             [part.mean() for part in np.array_split(values, count)]
@@ -52,10 +63,12 @@ def draw(names: Sequence[str], output: Path) -> None:
         settled += [*loss[count // 20 :], *stats.val_loss]
         if stats.val_loss:
             # Validation comes at the end of an epoch, which a time budget may cut short.
-            ends = np.minimum(np.add(stats.val_loss_i, 1), stats.train_loss_i[-1])
+            ends = np.minimum(np.add(stats.val_loss_i, 1), _end(stats.train_loss_i))
             lines += axes.plot(ends, stats.val_loss, "o-", color=colour, markersize=4)
             labels.append(f"{name}: validation, best {min(stats.val_loss):.4f}")
 
+    if not settled:
+        raise UserError(f"{names[0]} has saved no losses yet; try again after its first save")
     # The first steps are far above the rest, and would flatten what matters.
     margin = 0.05 * (max(settled) - min(settled)) + 0.01
     limits = min(settled) - margin, max(settled) + margin

@@ -29,7 +29,6 @@ _FLOPS_A_WEIGHT = 6  # for each token: a multiply and an add, forward and twice 
 _TOKENS_A_WEIGHT = 9  # the ratio that gave the lowest loss for a given amount of arithmetic
 _MOST_WEIGHTS_A_TOKEN = 8  # of the corpus: past that, a larger model only memorises it
 _MOST_EPOCHS = 150
-_VALIDATION_SHARE = 0.04
 
 
 def apply(options: TrainOptions, fixed: Collection[str], dataset: Dataset) -> TrainOptions:
@@ -55,18 +54,21 @@ def apply(options: TrainOptions, fixed: Collection[str], dataset: Dataset) -> Tr
     speed = max(speed, bf16_speed * options.bf16)
     flops = speed * _SHARE_IN_PRODUCTS * max(budget - _SET_UP_SECONDS, budget / 4)
 
+    choose(num_epochs=_MOST_EPOCHS, keep_last=1)
+
     is_cell = options.layer_type != "TRANSFORMER"
     weights = math.sqrt(flops / _FLOPS_A_WEIGHT / _TOKENS_A_WEIGHT)
     weights = min(weights, _MOST_WEIGHTS_A_TOKEN * corpus + 64 * vocabulary)
     choose(num_layers=(1 if weights < 2e5 else 2 if weights < 6e6 else 3) + (not is_cell))
-    for width in range(32, 4097, 16):
+    step = 16 if is_cell else math.lcm(16, 2 * options.heads)
+    for width in range(max(32 // step, 1) * step, 4096 + step, step):
         embedding = width if options.layer_type in ("GRIDGRU", "TRANSFORMER") else _narrow(width)
         choose(hidden_dim=width, embedding_dim=embedding)
         if _weights_in_products(options, vocabulary) > 0.9 * weights:
             break
 
     tokens = flops / _FLOPS_A_WEIGHT / _weights_in_products(options, vocabulary)
-    epochs = min(tokens / corpus, _MOST_EPOCHS)
+    epochs = min(tokens / corpus, options.num_epochs)
     tokens_a_batch = min(1500 * (flops / 1e12) ** (1 / 4), corpus / 12)
     choose(seq_length=128 if tokens_a_batch > 3500 else 64)
     choose(
@@ -92,11 +94,6 @@ def apply(options: TrainOptions, fixed: Collection[str], dataset: Dataset) -> Tr
         choose(weight_dropout=_ramp(0.16 * doublings, 0, 0.5))
     choose(dropout=_ramp(0.1 * (doublings - (2 if is_cell else 0)), 0, 0.4))
 
-    batch = options.batch_size * options.seq_length
-    scored = max(3 * _VALIDATION_SHARE * min(tokens, corpus), 20_000)
-    if len(dataset.splits["val"]) > scored:
-        choose(max_batches_val=math.ceil(scored / batch))
-    choose(num_epochs=_MOST_EPOCHS, keep_last=1)
     log.info("The preset chose: %s", as_flags(chosen))
     return options
 

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,11 +77,15 @@ class Run:
 
 
 def diverged(cause: str) -> UserError:
-    return UserError(f"training diverged: {cause}; start again with a lower --learning-rate")
+    return UserError(
+        f"training diverged: {cause}; start again with a lower --learning-rate (or --muon-rate)"
+    )
 
 
 @contextlib.contextmanager
-def open_run(flags: Mapping[str, Any]) -> Iterator[Run]:
+def open_run(
+    flags: Mapping[str, Any], should_stop: Callable[[], bool] = lambda: False
+) -> Iterator[Run]:
     """`flags` holds only what the user gave. Everything is checked before any file changes."""
     options = TrainOptions(**flags)
     files = RunFiles(options.checkpoint_name)
@@ -104,11 +108,15 @@ def open_run(flags: Mapping[str, Any]) -> Iterator[Run]:
             open_dataset(options.input_h5, options.input_json, options.use_masks)
         )
         _check_dataset(dataset, options, saved)
-        yield (
-            _resume(saved, options, dataset, files)
-            if saved
-            else _start(options, flags, dataset, files)
-        )
+        if saved:
+            yield _resume(saved, options, dataset, files)
+            return
+        run = _start(options, flags, dataset, files)
+        if should_stop():  # most likely, the user has noticed that they forgot --resume
+            raise KeyboardInterrupt
+        files.set_aside_earlier_run()
+        run.save()
+        yield run
 
 
 def _start(
@@ -119,10 +127,7 @@ def _start(
     if options.preset:
         options = preset.apply(options, {*flags, *inherited}, dataset)
     layers = starting_layers(options, loaded, dataset.vocabulary)
-    run = Run(options, dataset, files, _learner(layers, options, dataset), Position(), Stats())
-    files.set_aside_earlier_run()
-    run.save()
-    return run
+    return Run(options, dataset, files, _learner(layers, options, dataset), Position(), Stats())
 
 
 def _resume(saved: bundle.Bundle, options: TrainOptions, dataset: Dataset, files: RunFiles) -> Run:
@@ -140,9 +145,8 @@ def _learner(layers: Sequence[Layer], options: TrainOptions, dataset: Dataset) -
     for number in options.swapoutlayers:
         check_layer_number(number, len(layers), "--swapoutlayers")
     epochs = (Epoch(dataset.splits["train"], options, n) for n in (0, options.num_epochs - 1))
-    check_fits(
-        layers, devices, max(e.length * e.rows_at_once for e in epochs), options.swapoutlayers
-    )
+    largest = max(epochs, key=lambda epoch: (epoch.length * epoch.rows_at_once, epoch.length))
+    check_fits(layers, devices, largest.length, largest.rows_at_once, options.swapoutlayers)
     torch.manual_seed(options.seed)
     return Learner(layers, devices, options)
 

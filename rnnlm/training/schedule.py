@@ -24,20 +24,20 @@ class Clock:
 
     def __init__(self, budget: float | None, position: Position, started: float) -> None:
         """A new run pays for its set-up, since `started`. A resumed one goes on where it was."""
-        self._budget, self._position = budget, position
+        self.budget, self._position = budget or math.inf, position
         self._origin = time.monotonic() - position.seconds if position.seconds else started
 
     def tick(self, reserve: float) -> None:
         """Call after each step. `reserve` is the time that ending the run will take."""
         position, before = self._position, self._position.seconds
         position.seconds = time.monotonic() - self._origin
-        if self._budget and before:
+        if before:
             passed = position.seconds - before
-            available = self._budget - reserve - before
+            available = self.budget - reserve - before
             position.time_share += (1 - position.time_share) * passed / max(available, passed, 1e-9)
             if passed >= available:
                 position.time_share = 1.0
 
     @property
     def seconds_left(self) -> float:
-        return max(self._budget - self._position.seconds, 0) if self._budget else math.inf
+        return max(self.budget - self._position.seconds, 0)

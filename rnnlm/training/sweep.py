@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rnnlm import extras, files
-from rnnlm.checkpoint import bundle
+from rnnlm.checkpoint import RESUME_SUFFIX, bundle
 from rnnlm.corpus.dataset import open_dataset
 from rnnlm.errors import UserError
-from rnnlm.options import as_flags
+from rnnlm.options import as_flags, flag_name
 from rnnlm.training.history import Stats
 from rnnlm.training.loop import train
-from rnnlm.training.options import TrainOptions
+from rnnlm.training.options import CHANGEABLE, TrainOptions
 from rnnlm.training.run_files import RunFiles
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,7 @@ class Result(NamedTuple):
 class Trial:
     flags: dict[str, Any]
     results: list[Result] = field(default_factory=list)
+    dataset: str = ""  # its digest, once a run has begun
     failure: str = ""
 
     @property
@@ -62,7 +63,10 @@ class Sweep:
     def __init__(self, folder: Path, fixed: Mapping[str, Any], space: Space, repeats: int) -> None:
         self._folder, self._fixed, self._space, self._repeats = folder, fixed, space, repeats
         self._path = folder / "sweep.json"
-        self._definition = json.loads(json.dumps({"fixed": fixed, "space": space}))
+        free = CHANGEABLE - {"num_epochs", "patience"}  # those two change a trial's result
+        binding = {name: value for name, value in fixed.items() if name not in free}
+        varied = {name: {"varied": values} for name, values in space.items()}
+        self._definition = json.loads(json.dumps(binding | varied))
         self._known: list[Trial] = []
         self.trials: list[Trial] = []
 
@@ -79,7 +83,8 @@ class Sweep:
                 trial = self._trial_with(flags)
                 if trial not in self.trials:
                     self.trials.append(trial)
-                log.info("Trial %d of %d: %s", number + 1, count, as_flags(flags))
+                done = " (done)" * (len(trial.results) >= self._repeats)
+                log.info("Trial %d of %d: %s%s", number + 1, count, as_flags(flags), done)
                 if not self._complete(trial, should_stop):
                     return False
         return True
@@ -107,6 +112,18 @@ class Sweep:
         return next(trial for trial in self._known if trial.flags == flags)
 
     def _complete(self, trial: Trial, should_stop: Callable[[], bool]) -> bool:
+        try:
+            dataset = _dataset_digest(TrainOptions(**{**self._fixed, **trial.flags}))
+        except UserError as error:
+            trial.failure = str(error)
+            return True
+        if trial.dataset not in ("", dataset):
+            raise UserError(
+                f"the dataset has changed since the sweep in {self._folder} began; restore it, or "
+                "change --checkpoint-name"
+            )
+        trial.dataset = dataset
+        self._save()
         while len(trial.results) < self._repeats and not trial.failure:
             flags = {"keep_last": 1, "seed": 1, **self._fixed, **trial.flags}
             flags["seed"] += len(trial.results)
@@ -114,7 +131,6 @@ class Sweep:
             run = RunFiles(str(self._folder / name / name))
             flags |= {"checkpoint_name": run.name, "resume": run.resume_path.exists()}
             try:
-                _check_validation_split(TrainOptions(**flags))
                 with _logging_to(run.folder / "log.txt"):
                     if not train(flags, should_stop):
                         return False
@@ -125,21 +141,27 @@ class Sweep:
         return True
 
     def _load(self) -> None:
-        if not self._path.exists():
+        # Until a run has begun, the flags may still be corrected.
+        if not (self._path.exists() and any(self._folder.glob(f"trial*/*{RESUME_SUFFIX}"))):
             return
         document = files.read_json(self._path)
         with files.parsing(self._path):
-            if document["definition"] != self._definition:
+            before, now = document["definition"], self._definition
+            if changed := [name for name in before | now if before.get(name) != now.get(name)]:
                 raise UserError(
-                    f"{self._folder} holds a sweep with other flags; repeat those to continue it, "
+                    f"{self._folder} holds a sweep with another {flag_name(changed[0])}; "
+                    "repeat its flags to continue it, "
                     "or change --checkpoint-name"
                 )
             for entry in document["trials"]:
                 results = [Result(float(a), float(b), str(c)) for a, b, c in entry["results"]]
-                self._known.append(Trial(dict(entry["flags"]), results))
+                self._known.append(Trial(dict(entry["flags"]), results, entry["dataset"]))
 
     def _save(self) -> None:
-        trials = [{"flags": trial.flags, "results": trial.results} for trial in self._known]
+        trials = [
+            {"flags": trial.flags, "results": trial.results, "dataset": trial.dataset}
+            for trial in self._known
+        ]
         files.write_json(self._path, {"definition": self._definition, "trials": trials})
 
 
@@ -153,10 +175,11 @@ def _suggest(proposal: Any, name: str, values: list[Any] | Range) -> Any:
     return min(max(rounded, values.low), values.high)
 
 
-def _check_validation_split(options: TrainOptions) -> None:
+def _dataset_digest(options: TrainOptions) -> str:
     with open_dataset(options.input_h5, options.input_json, options.use_masks) as dataset:
         if len(dataset.splits["val"]) < 2:
             raise UserError("a sweep needs a validation split; preprocess with --val-frac above 0")
+        return dataset.digest
 
 
 def _best_result(run: RunFiles) -> Result:
