@@ -16,13 +16,13 @@ from rnnlm.corpus.vocabulary import Vocabulary
 from rnnlm.generation.engine import Engine, Scores, State, zero_state
 from rnnlm.kernels.plan import Ids
 
-_MIN_ROW = 2048
+_MIN_ROW = 3072
 _MAX_ROWS = 192
 _BLOCK = _MIN_ROW * _MAX_ROWS
 _FIRST_CHECK = 64
 _MAX_STATE_FLOATS = 1 << 23  # of all rows; a Transformer's state is large
-# States that differ by this much give losses that differ by far less than 0.001 on average.
-_AGREEMENT = 0.003
+# Root mean square. States this close give mean losses that are far closer than 0.001.
+_AGREEMENT = 0.002
 
 
 @dataclass
@@ -117,8 +117,9 @@ def _score_in_rows(engine: Engine, ids: Ids, start: State) -> Scores:
 
 
 def _agree(one: State, other: State) -> bool:
-    pairs = zip(itertools.chain(*one), itertools.chain(*other), strict=True)
-    return all(np.allclose(a, b, _AGREEMENT, _AGREEMENT, equal_nan=True) for a, b in pairs)
+    a, b = (np.concatenate([*itertools.chain(*state)], axis=1) for state in (one, other))
+    with np.errstate(all="ignore"):
+        return not np.sqrt(np.mean(((a - b) / (1 + np.abs(b))) ** 2)) > _AGREEMENT
 
 
 def _shifted(first_row: State, others: State) -> State:

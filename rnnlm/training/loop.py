@@ -29,7 +29,7 @@ SECONDS_BETWEEN_SAVES = 180
 _MAX_SKIPS_IN_A_ROW = 10
 _SAMPLE_TOKENS = 200
 _CHECK_TOKENS = 1000
-_SECONDS_TO_EXIT = 0.8
+_SECONDS_TO_EXIT = 1.1
 # Shares of a time budget: for one validation, and for ending the run until that has been timed.
 _VALIDATION_SHARE, _ENDING_SHARE = 0.02, 0.1
 
