@@ -26,7 +26,7 @@ DEFAULT_BUDGET = 60.0
 _SET_UP_SECONDS = 3
 _SHARE_IN_PRODUCTS = 0.75  # of a run's time; the rest is the optimiser, Python and validation
 _FLOPS_A_WEIGHT = 6  # for each token: a multiply and an add, forward and twice backward
-_TOKENS_A_WEIGHT = 9  # the ratio that gave the lowest loss for a given amount of arithmetic
+_TOKENS_A_WEIGHT = 6  # the ratio that gave the lowest loss for a given amount of arithmetic
 _MOST_WEIGHTS_A_TOKEN = 8  # of the corpus: past that, a larger model only memorises it
 _MOST_EPOCHS = 150
 
@@ -64,7 +64,7 @@ def apply(options: TrainOptions, fixed: Collection[str], dataset: Dataset) -> Tr
     for width in range(max(32 // step, 1) * step, 4096 + step, step):
         embedding = width if options.layer_type in ("GRIDGRU", "TRANSFORMER") else _narrow(width)
         choose(hidden_dim=width, embedding_dim=embedding)
-        if _weights_in_products(options, vocabulary) > 0.9 * weights:
+        if _weights_in_products(options, vocabulary) > weights:
             break
 
     tokens = flops / _FLOPS_A_WEIGHT / _weights_in_products(options, vocabulary)
