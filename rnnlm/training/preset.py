@@ -1,6 +1,6 @@
 """`--preset tuned`: flags for the corpus's size, its vocabulary, the budget and this machine.
 
-docs/tuning.md gives the trials behind these rules.
+docs/tuning.md lists the rules, and docs/figures.md the trials behind them.
 """
 
 import dataclasses
