@@ -11,7 +11,13 @@ import tokenizers
 
 from rnnlm.corpus import text as texts
 from rnnlm.corpus.masks import MaskedText
-from rnnlm.corpus.tokens import Tokens, UnknownCharacterError, character_at, mask_by_token
+from rnnlm.corpus.tokens import (
+    Tokens,
+    UnknownCharacterError,
+    character_at,
+    mask_by_byte,
+    mask_by_token,
+)
 from rnnlm.corpus.vocabulary import Vocabulary
 from rnnlm.errors import UserError
 
@@ -61,7 +67,7 @@ class SubwordTokenizer:
                     end = min(len(spelled), len(wanted) - 1)
                     first = next((at for at, (a, b) in pairs if a != b), end)
                     raise UnknownCharacterError(character_at(wanted, first))
-                yield Tokens(ids, mask_by_token(text, mask, self._lengths[ids]))
+                yield Tokens(ids, mask_by_token(mask_by_byte(text, mask), self._lengths[ids]))
 
 
 def pieces(blocks: Iterable[MaskedText]) -> Iterator[MaskedText]:

@@ -4,14 +4,13 @@ import functools
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rnnlm.corpus import text as texts
 from rnnlm.corpus.masks import Mask, MaskedText, mark
-from rnnlm.corpus.subwords import SubwordTokenizer
 from rnnlm.corpus.tokens import (
     Ids,
     Tokens,
@@ -23,6 +22,9 @@ from rnnlm.corpus.tokens import (
 )
 from rnnlm.corpus.vocabulary import Vocabulary, as_text
 from rnnlm.errors import UserError
+
+if TYPE_CHECKING:
+    from rnnlm.corpus.subwords import SubwordTokenizer
 
 
 class Tokenizer:
@@ -85,7 +87,7 @@ class Tokenizer:
             ids = list(self._cover(data, settled))
             lengths = np.array([len(self.tokens[index]) for index in ids], np.int64)
             if ids:
-                yield Tokens(np.array(ids, np.int32), mask_by_token(None, mask, lengths))
+                yield Tokens(np.array(ids, np.int32), mask_by_token(mask, lengths))
             used = int(lengths.sum())
             data, mask = data[used:], None if mask is None else mask[used:]
 
@@ -115,8 +117,12 @@ class Tokenizer:
         return self._ids[token]
 
 
-def tokenizer_for(vocabulary: Vocabulary, grows: bool = False) -> Tokenizer | SubwordTokenizer:
-    return SubwordTokenizer(vocabulary) if vocabulary.tokenizer else Tokenizer(vocabulary, grows)
+def tokenizer_for(vocabulary: Vocabulary, grows: bool = False) -> "Tokenizer | SubwordTokenizer":
+    if not vocabulary.tokenizer:
+        return Tokenizer(vocabulary, grows)
+    from rnnlm.corpus.subwords import SubwordTokenizer  # late: character models never need it
+
+    return SubwordTokenizer(vocabulary)
 
 
 def encode_for_model(

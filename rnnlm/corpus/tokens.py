@@ -60,9 +60,8 @@ def character_at(data: bytes, position: int) -> str:
     return character
 
 
-def mask_by_token(text: str | None, mask: Mask | None, lengths: NDArray[Any]) -> Mask | None:
-    """A token counts unless all of it is masked. With no text, the mask is already by byte."""
-    mask = mask if text is None else mask_by_byte(text, mask)
+def mask_by_token(mask: Mask | None, lengths: NDArray[Any]) -> Mask | None:
+    """From a mask by byte. A token counts unless all of it is masked."""
     if mask is None:
         return None
     ends = np.cumsum(lengths)
