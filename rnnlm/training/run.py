@@ -46,7 +46,7 @@ class Run:
 
         The resume state goes first and is one file, so a resumed run can write the rest again.
         """
-        checkpoint, learner_arrays = self._checkpoint(), self.learner.export()
+        checkpoint, learner_arrays = self.checkpoint(), self.learner.export()
         tensors = (tensor for layer in checkpoint.layers for tensor in layer.tensors.values())
         if not all(np.isfinite(tensor).all() for tensor in tensors):
             raise diverged("the weights are no longer finite")
@@ -60,14 +60,14 @@ class Run:
         bundle.write(
             self.files.resume_path, bundle.Bundle(checkpoint, facts, learner_arrays | stats)
         )
-        self.publish()
+        self.publish(checkpoint)
 
-    def publish(self) -> None:
+    def publish(self, checkpoint: Checkpoint) -> None:
         if self.position.epoch and not self.position.step:
             epoch = self.position.epoch - 1
-            self.files.publish(epoch, self._checkpoint(), self.stats, self.options.keep_last)
+            self.files.publish(epoch, checkpoint, self.stats, self.options.keep_last)
 
-    def _checkpoint(self) -> Checkpoint:
+    def checkpoint(self) -> Checkpoint:
         options = dataclasses.asdict(self.options)
         # Checkpoints get shared, so they hold file names without the folders.
         for name in (*_PATH_OPTIONS, "load_model", "checkpoint_name", "tensorboard"):
@@ -136,7 +136,7 @@ def _resume(saved: bundle.Bundle, options: TrainOptions, dataset: Dataset, files
     stats = Stats.from_arrays(saved.arrays)
     run = Run(options, dataset, files, learner, Position(**saved.facts["position"]), stats)
     log.info("Resuming at epoch %d, step %d", run.position.epoch, run.position.step)
-    run.publish()
+    run.publish(run.checkpoint())
     return run
 
 
