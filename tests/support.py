@@ -10,6 +10,10 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from rnnlm.checkpoint import Checkpoint, Layer, native
+from rnnlm.corpus.text import BYTES, TextSettings
+from rnnlm.corpus.vocabulary import Vocabulary
+
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared" / "data"
 CELLS = ["GRIDGRU", "GRU", "LSTM", "RNN"]
@@ -83,3 +87,28 @@ def python(*arguments, env=None, check=True, **settings):
     done = subprocess.run(command, capture_output=True, env=environment, timeout=500, **settings)
     assert not (check and done.returncode), (done.stdout + done.stderr).decode()[-3000:]
     return done
+
+
+def random_checkpoint(kind="GRIDGRU", tokens=None, rate=0.0, seed=0, width=10, hidden=14):
+    """Untrained, with weights large enough that the state matters."""
+    tokens = tuple(t.encode() if isinstance(t, str) else t for t in tokens or "\nabcAB é")
+    extra = {"heads": 1, "context": 6} if kind == "TRANSFORMER" else {}
+    layers = [Layer("Embedding", len(tokens), width)]
+    for _ in range(2):
+        rates = rate, rate / 2 * (kind == "GRIDGRU")
+        layers.append(Layer(kind, layers[-1].output_dim, hidden, *rates, **extra))
+    layers.append(Layer("Linear", layers[-1].output_dim, len(tokens)))
+    draw = np.random.default_rng(seed).normal
+    for layer in layers:
+        scale = 1 if layer.kind == "Embedding" else 0.2 if kind == "RNN" else 0.4
+        for name, shape in layer.shapes.items():
+            layer.tensors[name] = draw(0, scale, shape).astype(np.float32)
+    is_bytes = any(token.decode(errors="ignore").encode() != token for token in tokens)
+    return Checkpoint(layers, Vocabulary(tokens, BYTES if is_bytes else TextSettings()))
+
+
+def saved(checkpoint, stem="model"):
+    document, weights = native.encode(checkpoint)
+    Path(f"{stem}.json").write_text(json.dumps(document))
+    weights.tofile(f"{stem}.0")
+    return str(stem)

@@ -81,5 +81,9 @@ def test_longest_match(original, size, by_bytes, known):
 @given(st.text("aé常😀", max_size=20), block_sizes)
 def test_streamed_characters_are_never_torn(original, size):
     vocabulary = Vocabulary(tuple(bytes([byte]) for byte in range(256)), text.BYTES)
-    pieces = [piece.decode() for piece in vocabulary.spell(cut(original.encode() + b"\xe5", size))]
+    decoder = vocabulary.decoder()
+    pieces = [
+        *map(decoder.decode, cut(original.encode() + b"\xe5", size)),
+        decoder.decode(b"", True),
+    ]
     assert "".join(pieces) == original + "\ufffd"

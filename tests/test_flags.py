@@ -3,9 +3,13 @@ import dataclasses
 import pytest
 
 from rnnlm.cli import flags
+from rnnlm.cli.chat import ChatOptions
 from rnnlm.cli.eval import EvalOptions
+from rnnlm.cli.export import ExportOptions
+from rnnlm.cli.novelty import NoveltyOptions
 from rnnlm.cli.plot import PlotOptions
 from rnnlm.cli.sample import SampleOptions
+from rnnlm.cli.serve import ServeOptions
 from rnnlm.cli.sweep import SweepOptions
 from rnnlm.corpus.preprocess import PreprocessOptions
 from rnnlm.training.options import TrainOptions
@@ -13,7 +17,8 @@ from tests.support import ROOT
 
 COMMANDS = {
     "preprocess": PreprocessOptions, "train": TrainOptions, "sample": SampleOptions,
-    "eval": EvalOptions, "plot": PlotOptions, "sweep": SweepOptions,
+    "eval": EvalOptions, "plot": PlotOptions, "sweep": SweepOptions, "chat": ChatOptions,
+    "novelty": NoveltyOptions, "serve": ServeOptions, "export": ExportOptions,
 }  # fmt: skip
 
 

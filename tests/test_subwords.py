@@ -9,7 +9,7 @@ import tokenizers
 
 from rnnlm import checkpoint
 from rnnlm.corpus import sources, subwords
-from rnnlm.corpus.tokenizer import encode_for_model
+from rnnlm.corpus.tokenizer import Encoder
 from tests.support import arrays_of, prose, python, spelled, stats_of, tokens_of, whole
 
 TEXT = "नमस्ते 常记  😀 zebra\n\n" + prose(3000)
@@ -67,7 +67,7 @@ def test_checkpoints_tokenise_as_the_corpus_was_and_count_characters(cli, flags)
     Path("tokenizer.json").unlink(missing_ok=True)
     cli.train()
     vocabulary = checkpoint.load("models/output_0").vocabulary
-    ids = np.concatenate([block.ids for block in encode_for_model([TEXT], "", vocabulary, False)])
+    ids = np.concatenate([block.ids for block in Encoder(vocabulary).encode([TEXT], "", False)])
     np.testing.assert_array_equal(ids, whole())
     assert cli("sample", "--start-text", "zebra 常").out.startswith("zebra 常")
 

@@ -15,7 +15,11 @@ COMMANDS = {
     "preprocess": "turn text into a dataset",
     "train": "train a model on a dataset",
     "sample": "write text with a model",
+    "chat": "talk with a model, line by line",
     "eval": "measure how well a model predicts a text",
+    "novelty": "measure how much of a sample is not copied from a corpus",
+    "serve": "answer HTTP requests with a model",
+    "export": "write a model as ONNX",
     "plot": "draw the losses of runs",
     "sweep": "compare training flags, by grid or search",
 }

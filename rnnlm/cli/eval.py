@@ -1,29 +1,29 @@
 """rnnlm eval"""
 
 import contextlib
+import itertools
 import json
-import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from rnnlm import checkpoint
 from rnnlm.cli import flags
-from rnnlm.cli.model_options import ModelOptions
-from rnnlm.corpus import sources, text
+from rnnlm.cli.model_options import ModelOptions, ReadingOptions
+from rnnlm.corpus import text
 from rnnlm.corpus.dataset import SPLITS, open_dataset
-from rnnlm.corpus.tokenizer import encode_for_model
 from rnnlm.corpus.tokens import Tokens
 from rnnlm.corpus.vocabulary import Vocabulary
 from rnnlm.errors import UserError
-from rnnlm.generation.scoring import score
+from rnnlm.generation.model import Model
+from rnnlm.generation.scoring import Score, checked, score
 from rnnlm.options import flag_name, one_of, option
 from rnnlm.progress import Progress
 
 
 @dataclass(frozen=True)
-class EvalOptions(ModelOptions):
+class EvalOptions(ReadingOptions, ModelOptions):
     """Measure how well a model predicts a text, or a split of a dataset."""
 
     text: tuple[str, ...] = option((), "files or folders to score; - is standard input")
@@ -31,7 +31,8 @@ class EvalOptions(ModelOptions):
     input_json: str | None = option(None, "its vocabulary (beside the HDF5 file)")
     split: str = option("val", "the part of the dataset", one_of(*SPLITS))
     use_masks: bool = option(False, "weigh the loss by the dataset's masks")
-    json: bool = option(False, "print one JSON object")
+    per_line: bool = option(False, "score each line of --text by itself")
+    json: bool = option(False, "print one JSON object, or one for each line")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -39,34 +40,49 @@ def main(arguments: Sequence[str]) -> int:
     options = EvalOptions(**given)
     if options.text and (clash := given.keys() & {"input_h5", "input_json", "split", "use_masks"}):
         raise UserError(f"{flag_name(min(clash))} is for a dataset; drop it, or drop --text")
-    model = checkpoint.load(options.checkpoint)
+    if options.per_line and not options.text:
+        raise UserError("--per-line scores the lines of a file; name it with --text")
+    model = options.open_model()
     vocabulary = model.vocabulary
     if options.text:
-        name = ", ".join(options.text)
-        blocks = text.read(sources.find(options.text), vocabulary.settings, options.encoding)
-        tokens = encode_for_model(blocks, name, vocabulary, options.skip_unknown)
+        name, blocks = ", ".join(options.text), options.read(options.text, vocabulary.settings)
+        if options.per_line:
+            _print_lines(model, text.lines(blocks, name), options.json)
+            return 0
+        tokens = model.encoder.encode(blocks, name, options.skip_unknown)
     else:
         name = f"the {options.split} split of {options.input_h5}"
         tokens = _split_tokens(options, name, vocabulary)
-    result = score(options.open_engine(model), vocabulary, tokens)
-    if not result.tokens:
-        raise UserError(f"{name} has nothing to score: the minimum is 2 tokens")
-    if not math.isfinite(result.loss):
-        raise UserError(f"{options.checkpoint} is broken: its weights overflow")
-
-    figures = {
-        "loss": result.loss,
-        "bpc": result.bits_per_character,
-        "perplexity": result.perplexity,
-        "accuracy": result.accuracy,
-        "tokens": round(result.tokens),
-    }
+    figures = _figures(checked(score(model.engine, vocabulary, tokens), name))
     line = (
         "loss {loss:.4f} nats, {bpc:.4f} bits/char, perplexity {perplexity:.4g}, "
         "accuracy {accuracy:.2%}, {tokens:,} tokens"
     )
     print(json.dumps(figures) if options.json else line.format(**figures))
     return 0
+
+
+def _figures(result: Score) -> dict[str, float]:
+    return {
+        "loss": result.loss,
+        "bpc": result.bits_per_character,
+        "perplexity": result.perplexity,
+        "accuracy": result.accuracy,
+        "tokens": round(result.tokens),
+    }
+
+
+def _print_lines(model: Model, lines: Iterator[str], as_json: bool) -> None:
+    scored, shown = itertools.tee(lines)
+    if sys.stdout.isatty() and not as_json:
+        print("    loss      bpc  tokens  line")
+    for result, line in zip(model.score_lines(scored), shown, strict=True):
+        if as_json:
+            print(json.dumps(_figures(result) | {"text": line}))
+        else:
+            print(
+                f"{result.loss:8.4f} {result.bits_per_character:8.4f} {result.tokens:7.0f}  {line}"
+            )
 
 
 def _split_tokens(options: EvalOptions, name: str, vocabulary: Vocabulary) -> Iterator[Tokens]:

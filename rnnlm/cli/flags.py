@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import itertools
 import re
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -39,12 +40,16 @@ class _Parser(argparse.ArgumentParser):
 def parse(
     command: str, options: type[Options], arguments: Sequence[str], positional: str = ""
 ) -> dict[str, Any]:
-    """The flags that were given, by field name. Leading bare words go to `positional`."""
-    if positional and arguments and not arguments[0].startswith("-"):
-        arguments = [flag_name(positional), *arguments]
+    """The flags that were given, by field name. Leading bare words fill `positional` fields."""
+    bare = list(itertools.takewhile(lambda word: word == "-" or word[:1] != "-", arguments))
+    if positional and bare:
+        *singles, last = positional.split()
+        named = [f"{flag_name(name)}={word}" for name, word in zip(singles, bare, strict=False)]
+        rest = [flag_name(last)] * (len(bare) > len(named))
+        arguments = [*named, *rest, *arguments[len(named) :]]
     parser = _Parser(
         prog=f"rnnlm {command}",
-        usage="%(prog)s [flags]",
+        usage=" ".join(["%(prog)s", *positional.upper().split(), "[flags]"]),
         description=options.__doc__,
         epilog="Every flag also works with one dash and with underscores, as in -seq_length.",
         allow_abbrev=False,
@@ -100,7 +105,8 @@ def _standardised(arguments: Sequence[str], takes_one: Mapping[str, bool]) -> li
 def _argument_settings(field: dataclasses.Field[Any]) -> dict[str, Any]:
     kind: Any = (typing.get_args(field.type) or [field.type])[0]
     if parse := field.metadata["flag"].parse:
-        return {"type": _explained(parse, "understood"), "metavar": "X"}
+        action = "append" if field.metadata["flag"].repeats else "store"
+        return {"type": _explained(parse, "understood"), "metavar": "X", "action": action}
     if kind is bool:
         return {"type": _switch, "nargs": "?", "const": True, "metavar": "0|1"}
     wanted, metavar = {int: ("a whole number", "N"), float: ("a number", "X"), str: ("", "TEXT")}[

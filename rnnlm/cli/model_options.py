@@ -1,28 +1,84 @@
-"""The flags that every command which runs a trained model shares."""
+"""The flags that the commands which run a trained model share."""
 
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from rnnlm.checkpoint import Checkpoint
-from rnnlm.corpus.text import ENCODING
-from rnnlm.options import THREADS, Options, one_of, option
+from rnnlm import checkpoint
+from rnnlm.corpus import sources, text
+from rnnlm.errors import UserError
+from rnnlm.generation.settings import Sampling
+from rnnlm.limits import MAX_BAD_WORDS
+from rnnlm.options import EngineOptions, Options, option, pick
 
 if TYPE_CHECKING:
-    from rnnlm.generation.engine import Engine
+    from rnnlm.generation.model import Model
 
 
 @dataclass(frozen=True)
-class ModelOptions(Options):
+class CheckpointOptions(Options):
     checkpoint: str = option("models/output_best", "the model: rnnlm's, pytorch-rnn's or a .t7")
+
+
+@dataclass(frozen=True)
+class ModelOptions(EngineOptions, CheckpointOptions):
     device: str = option("cpu", "such as cpu or cuda:0")
-    backend: str = option("auto", "the fastest path, or plain PyTorch", one_of("auto", "reference"))
-    threads: int | None = option(None, "CPU threads (one a core)", THREADS)
-    encoding: str = option("utf-8", "for text files with no byte-order mark", ENCODING)
     skip_unknown: bool = option(False, "skip characters that the model has never seen")
 
-    def open_engine(self, checkpoint: Checkpoint) -> "Engine":
-        from rnnlm.generation.engine import (
-            open_engine,
-        )  # late, so that mistakes are refused at once
+    def open_model(self) -> "Model":
+        loaded = checkpoint.load(self.checkpoint)
+        from rnnlm.generation.model import Model  # late, so that mistakes are refused at once
 
-        return open_engine(checkpoint.layers, self.device, self.backend, self.threads)
+        return Model.open(loaded, self.device, self.backend, self.threads, self.skip_unknown)
+
+
+@dataclass(frozen=True)
+class ReadingOptions(Options):
+    encoding: str = option("utf-8", "for text files with no byte-order mark", text.ENCODING)
+
+    def read(self, names: Sequence[str], settings: text.TextSettings) -> Iterator[str]:
+        return text.read(sources.find(names), settings, self.encoding)
+
+
+@dataclass(frozen=True)
+class WritingOptions(Sampling, ReadingOptions, ModelOptions):
+    start_text: str = option("", "the prompt")
+    start_file: str | None = option(None, "read the prompt from this file; - is standard input")
+    bad_words_file: str | None = option(None, "more bad words, one a line")
+    sample: bool = option(True, "0 is greedy")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.start_file and self.start_text:
+            raise UserError("give --start-text or --start-file, not both")
+
+    def prompt(self, model: "Model") -> str:
+        if self.start_file:
+            return "".join(self.read([self.start_file], model.vocabulary.settings))
+        return model.clean(_as_typed(self.start_text), "--start-text")
+
+    def settings(self) -> dict[str, Any]:
+        """The fields of `Sampling`."""
+        words = [word for item in self.bad_words for word in _listed(_as_typed(item))]
+        if self.bad_words_file:
+            blocks = self.read([self.bad_words_file], text.TextSettings())
+            listed = filter(None, map(str.strip, text.lines(blocks, self.bad_words_file)))
+            words += itertools.islice(listed, MAX_BAD_WORDS + 1)
+        return pick(Sampling, vars(self)) | {
+            "temperature": self.temperature if self.sample else 0,
+            "stop": tuple(map(_as_typed, self.stop)),
+            "bad_words": words,
+        }
+
+
+def _as_typed(argument: str) -> str:
+    """Under an ASCII locale, Python hands over each byte of a character by itself."""
+    return text.to_bytes(argument).decode(errors="surrogateescape")
+
+
+def _listed(item: str) -> list[str]:
+    """Commas separate words, unless there is nothing else."""
+    if "," not in item:
+        return [item]
+    return [word.strip() for word in item.split(",") if word.strip()] or [item]

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rnnlm.cli import flags
-from rnnlm.cli.signals import StopSignals
 from rnnlm.errors import UserError
 from rnnlm.options import POSITIVE, as_flags, flag_name, option
+from rnnlm.signals import StopSignals
 from rnnlm.training.options import TrainOptions
 from rnnlm.training.sweep import Range, Sweep, Trial
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from rnnlm.cli import flags
-from rnnlm.cli.signals import StopSignals
+from rnnlm.signals import StopSignals
 from rnnlm.training.options import TrainOptions
 
 

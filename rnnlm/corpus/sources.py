@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 from rnnlm import files
 from rnnlm.errors import UserError
@@ -26,7 +26,7 @@ _SYSTEM_FILES = {"desktop.ini", "thumbs.db", "__macosx"}
 class Source:
     name: str
     size: int | None
-    open: Callable[[], BinaryIO]
+    open: Callable[[], Any]  # a buffered binary file
     path: Path | None = None
 
     @classmethod
@@ -41,7 +41,8 @@ class Source:
     def blocks(self) -> Iterator[bytes]:
         try:
             with self.open() as file:
-                while block := file.read(BLOCK_BYTES):
+                # What has arrived, so that a conversation in a pipe is not kept waiting.
+                while block := file.read1(BLOCK_BYTES):
                     yield block
         except OSError as error:
             raise UserError(f"cannot read {self.name}: {files.describe(error)}") from error

@@ -14,7 +14,7 @@ import webencodings
 
 from rnnlm.corpus.sources import Source
 from rnnlm.errors import UserError
-from rnnlm.limits import MAX_COMBINING_MARKS
+from rnnlm.limits import MAX_COMBINING_MARKS, MAX_LINE
 from rnnlm.options import Rule
 from rnnlm.progress import Progress
 
@@ -51,8 +51,10 @@ def _is_encoding(name: str) -> bool:
 ENCODING = Rule(_is_encoding, "the name of an encoding, such as utf-8, cp1252 or gb18030")
 
 
-def read(sources: Sequence[Source], settings: TextSettings, encoding: str) -> Iterator[str]:
-    """The sources as one text. Where their blocks were cut makes no difference."""
+def read(
+    sources: Sequence[Source], settings: TextSettings, encoding: str, flag: str = "--encoding"
+) -> Iterator[str]:
+    """The sources as one text, however their blocks were cut. `flag` gave the encoding."""
     last = "\n"
     sizes = [source.size for source in sources]
     with Progress("Reading", None if None in sizes else sum(filter(None, sizes)), "bytes") as shown:
@@ -60,28 +62,56 @@ def read(sources: Sequence[Source], settings: TextSettings, encoding: str) -> It
             # Or the last line of one file would run into the first of the next.
             if last != "\n" and settings.tokens != "bytes":
                 yield (last := "\n")
-            for text in _clean(shown.track(source.blocks()), source.name, settings, encoding):
+            for text in _clean(shown.track(source.blocks()), source.name, settings, encoding, flag):
                 if text:
                     last = text[-1]
                     yield text
 
 
+def of_string(text: str, name: str, settings: TextSettings) -> str:
+    """A string as `read` would give it from a file."""
+    if text.isascii() and "\r" not in text:
+        return text
+    try:
+        text.encode(errors="surrogateescape" if settings.tokens == "bytes" else "strict")
+    except UnicodeEncodeError as error:
+        raise UserError(f"{name} is not valid Unicode at character {error.start + 1}") from error
+    if settings.tokens == "bytes":
+        return text
+    return "".join(_normalise([text.removeprefix("\ufeff")], name, settings))
+
+
+def lines(blocks: Iterable[str], name: str) -> Iterator[str]:
+    """Without their newlines."""
+    begun = ""
+    for block in blocks:
+        *whole, begun = (begun + block).split("\n")
+        yield from whole
+        if len(begun) > MAX_LINE:
+            raise UserError(f"{name} has a line over the limit of {MAX_LINE:,} characters")
+    if begun:
+        yield begun
+
+
 def _clean(
-    blocks: Iterable[bytes], name: str, settings: TextSettings, encoding: str
+    blocks: Iterable[bytes], name: str, settings: TextSettings, encoding: str, flag: str
 ) -> Iterator[str]:
     if settings.tokens == "bytes" and codecs.lookup(encoding).name == "utf-8":
         return codecs.iterdecode(blocks, "utf-8", "surrogateescape")
-    texts = _decode(blocks, name, encoding)
+    return _normalise(_decode(blocks, name, encoding, flag), name, settings)
+
+
+def _normalise(texts: Iterable[str], name: str, settings: TextSettings) -> Iterator[str]:
     if settings.unify_newlines:
         texts = _unify_newlines(texts)
-    return _compose(texts, name) if settings.compose else texts
+    return _compose(texts, name) if settings.compose else iter(texts)
 
 
 def to_bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def _decode(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]:
+def _decode(blocks: Iterable[bytes], name: str, encoding: str, flag: str) -> Iterator[str]:
     offset, line, head = 0, 1, ""
 
     def counted() -> Iterator[bytes]:
@@ -98,7 +128,7 @@ def _decode(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]:
             if head.count("\0") > _MOST_NULS_IN_HEAD:
                 raise UserError(
                     f"{name} is full of NUL characters: if it is text, save it as UTF-8 or try "
-                    "--encoding utf-16-le; if not, leave it out or use --tokens bytes"
+                    f"{flag} utf-16-le; if not, leave it out or use --tokens bytes"
                 )
             line += text.count("\n") or text.count("\r")
             yield text
@@ -108,10 +138,10 @@ def _decode(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]:
         raise UserError(
             f"{name} is not valid {error.encoding} at line {line} (byte 0x"
             f"{error.object[error.start]:02x} at offset {offset}); name its encoding with "
-            "--encoding, such as cp1252 or gb18030"
+            f"{flag}, such as cp1252 or gb18030"
         ) from error
     except UnicodeError as error:
-        raise UserError(f"{name} is not valid {encoding} ({error}); change --encoding") from error
+        raise UserError(f"{name} is not valid {encoding} ({error}); change {flag}") from error
 
 
 def _unify_newlines(texts: Iterable[str]) -> Iterator[str]:
@@ -132,6 +162,7 @@ def _compose(texts: Iterable[str], name: str) -> Iterator[str]:
         cut = max(len(text) - 1, 0)
         while cut and unicodedata.combining(text[cut]):
             cut -= 1
+        cut += text[cut:] == "\n"  # it takes no accent, and a conversation waits for it
         waiting = text[cut:]
         yield text[:cut]
     yield waiting

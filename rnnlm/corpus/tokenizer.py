@@ -125,28 +125,34 @@ def tokenizer_for(vocabulary: Vocabulary, grows: bool = False) -> "Tokenizer | S
     return SubwordTokenizer(vocabulary)
 
 
-def encode_for_model(
-    blocks: Iterable[str], name: str, vocabulary: Vocabulary, skip_unknown: bool
-) -> Iterator[Tokens]:
-    """Tokenise a prompt or a text to score."""
-    tokenizer = tokenizer_for(vocabulary)
+class Encoder:
+    """Tokenises prompts and texts to score."""
 
-    @functools.cache
-    def is_known(character: str) -> bool:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self.knows = functools.lru_cache(1 << 16)(self._knows)
+
+    @functools.cached_property
+    def _tokenizer(self) -> "Tokenizer | SubwordTokenizer":
+        return tokenizer_for(self._vocabulary)
+
+    def encode(self, blocks: Iterable[str], name: str, skip_unknown: bool) -> Iterator[Tokens]:
+        if skip_unknown:
+            blocks = map(self._without_unknown, blocks)
         try:
-            list(tokenizer.encode([(character, None)]))
+            yield from self._tokenizer.encode(mark(blocks, None))
+        except UnknownCharacterError as error:
+            raise UserError(
+                f"{name} has {error}, which the model has never seen; "
+                "remove it or add --skip-unknown"
+            ) from error
+
+    def _knows(self, character: str) -> bool:
+        try:
+            list(self._tokenizer.encode([(character, None)]))
         except UnknownCharacterError:
             return False
         return True
 
-    def without_unknown(text: str) -> str:
-        return text.translate({ord(c): None for c in set(text) if not is_known(c)})
-
-    if skip_unknown:
-        blocks = map(without_unknown, blocks)
-    try:
-        yield from tokenizer.encode(mark(blocks, None))
-    except UnknownCharacterError as error:
-        raise UserError(
-            f"{name} has {error}, which the model has never seen; remove it or add --skip-unknown"
-        ) from error
+    def _without_unknown(self, text: str) -> str:
+        return text.translate({ord(c): None for c in set(text) if not self.knows(c)})

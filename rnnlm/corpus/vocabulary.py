@@ -2,9 +2,10 @@
 
 import codecs
 import dataclasses
+import functools
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -91,20 +92,27 @@ class Vocabulary:
     def ids(self) -> dict[bytes, int]:
         return {token: index for index, token in enumerate(self.tokens)}
 
+    @functools.cached_property
+    def opening_token(self) -> int:
+        """With no prompt, text starts as if after a newline, or else the first whole token."""
+        if b"\n" in self.tokens:
+            return self.tokens.index(b"\n")
+        return next((index for index, token in enumerate(self.tokens) if as_text(token)), 0)
+
+    @functools.cached_property
     def character_counts(self) -> NDArray[np.int64]:
         """How many characters begin in each token."""
         if not self.settings.is_utf8:
             return np.array([len(token) for token in self.tokens])
         return np.array([sum(byte >> 6 != 0b10 for byte in token) for token in self.tokens])
 
-    def spell(self, chunks: Iterable[Iterable[int]]) -> Iterator[bytes]:
-        """The bytes of a stream of ids, never cut inside a character.
+    def decoder(self) -> codecs.IncrementalDecoder:
+        """Turns tokens' bytes into text, never cut inside a character.
 
         A byte model can write what is not UTF-8. That becomes U+FFFD, unless its corpus did too.
         """
         errors = "replace" if self.settings.is_utf8 else "surrogateescape"
-        joined = (b"".join([self.tokens[index] for index in chunk]) for chunk in chunks)
-        return (text.encode(errors=errors) for text in codecs.iterdecode(joined, "utf-8", errors))
+        return codecs.getincrementaldecoder("utf-8")(errors)
 
 
 def own_keys(document: dict[str, Any], path: Path) -> dict[str, Any] | None:

@@ -11,16 +11,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rnnlm.corpus.tokens import Tokens
+from rnnlm.corpus.tokens import Ids, Tokens
 from rnnlm.corpus.vocabulary import Vocabulary
-from rnnlm.generation.engine import Engine, Scores, State, zero_state
-from rnnlm.kernels.plan import Ids
+from rnnlm.errors import UserError
+from rnnlm.generation.engine import Engine, Scores, State, flattened, most_rows, zero_state
 
 _MIN_ROW = 3072
 _MAX_ROWS = 192
 _BLOCK = _MIN_ROW * _MAX_ROWS
 _FIRST_CHECK = 64
-_MAX_STATE_FLOATS = 1 << 23  # of all rows; a Transformer's state is large
 # Root mean square. States this close give mean losses that are far closer than 0.001.
 _AGREEMENT = 0.002
 
@@ -36,7 +35,7 @@ class Score:
 
     @property
     def loss(self) -> float:
-        return self.nats / self.tokens
+        return self.nats / self.tokens if self.tokens else 0.0
 
     @property
     def bits_per_character(self) -> float:
@@ -48,12 +47,12 @@ class Score:
 
     @property
     def accuracy(self) -> float:
-        return self.hits / self.tokens
+        return self.hits / self.tokens if self.tokens else 0.0
 
 
 def score(engine: Engine, vocabulary: Vocabulary, text: Iterable[Tokens]) -> Score:
     total, state = Score(), zero_state(engine.layers, 1)
-    characters = vocabulary.character_counts()
+    characters = vocabulary.character_counts
     for ids, mask in _overlapping_blocks(text):
         losses, hits, state = _score_in_rows(engine, ids, state)
         weights = np.ones(len(losses)) if mask is None else mask[1:].astype(np.float64)
@@ -63,6 +62,61 @@ def score(engine: Engine, vocabulary: Vocabulary, text: Iterable[Tokens]) -> Sco
         total.characters += float((characters[ids[1:]] * weights).sum())
         total.tokens += float(weights.sum())
     return total
+
+
+def checked(result: Score, name: str) -> Score:
+    if not result.tokens:
+        raise UserError(f"{name} has nothing to score: the minimum is 2 tokens")
+    _check_finite(result.nats)
+    return result
+
+
+def score_apart(engine: Engine, vocabulary: Vocabulary, texts: Iterable[Ids]) -> Iterator[Score]:
+    """Each text by itself, as if after a newline. All its tokens count."""
+    characters = vocabulary.character_counts
+    for block in _blocks_of_texts(texts):
+        scores = [Score()] * len(block)
+        for group in _similar_lengths([len(ids) for ids in block], most_rows(engine.layers)):
+            lengths = np.array([len(block[index]) for index in group])
+            is_used = np.arange(lengths.max()) < lengths[:, None]
+            rows = np.full((len(group), lengths.max() + 1), vocabulary.opening_token, np.int32)
+            rows[:, 1:][is_used] = np.concatenate([block[index] for index in group])
+            start = zero_state(engine.layers, len(group))
+            losses, hits, _ = engine.score(rows.T[:-1], rows.T[1:], start)
+            parts = losses.T, hits.T, is_used, characters[rows[:, 1:]]
+            sums = np.array([part.sum(1, np.float64, where=is_used) for part in parts])
+            _check_finite(sums.sum())
+            for index, values in zip(group, sums.T.tolist(), strict=True):
+                scores[index] = Score(*values)
+        yield from scores
+
+
+def _check_finite(nats: float) -> None:
+    if not math.isfinite(nats):
+        raise UserError("the model is broken: its weights overflow; use another --checkpoint")
+
+
+def _blocks_of_texts(texts: Iterable[Ids]) -> Iterator[list[Ids]]:
+    block, size = [], 0
+    for ids in texts:
+        block.append(ids)
+        size += len(ids) + _FIRST_CHECK
+        if size >= _BLOCK:
+            yield block
+            block, size = [], 0
+    yield block
+
+
+def _similar_lengths(lengths: list[int], most: int) -> Iterator[list[int]]:
+    """Groups of indices, so that little of a batch is padding."""
+    group: list[int] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if group and (len(group) == most or lengths[index] > 2 * lengths[group[0]] + 8):
+            yield group
+            group = []
+        group.append(index)
+    if group:
+        yield group
 
 
 def _overlapping_blocks(text: Iterable[Tokens]) -> Iterator[Tokens]:
@@ -83,8 +137,7 @@ def _score_stream(engine: Engine, ids: Ids, state: State) -> Scores:
 
 
 def _score_in_rows(engine: Engine, ids: Ids, start: State) -> Scores:
-    state_size = sum(part.size for part in itertools.chain(*start))
-    rows = min((len(ids) - 1) // _MIN_ROW, _MAX_STATE_FLOATS // state_size)
+    rows = min((len(ids) - 1) // _MIN_ROW, most_rows(engine.layers))
     if rows < 2:
         return _score_stream(engine, ids, start)
     steps = (len(ids) - 1) // rows
@@ -117,7 +170,7 @@ def _score_in_rows(engine: Engine, ids: Ids, start: State) -> Scores:
 
 
 def _agree(one: State, other: State) -> bool:
-    a, b = (np.concatenate([*itertools.chain(*state)], axis=1) for state in (one, other))
+    a, b = flattened(one), flattened(other)
     with np.errstate(all="ignore"):
         return not np.sqrt(np.mean(((a - b) / (1 + np.abs(b))) ** 2)) > _AGREEMENT
 

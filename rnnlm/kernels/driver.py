@@ -92,12 +92,12 @@ def available_threads() -> int:
 
 def run(
     table: NDArray[np.int64], steps: int, rows: int, *,
-    reverse: bool = False, row_parts: int = 1, column_parts: int = 1,
+    first: int = 0, reverse: bool = False, row_parts: int = 1, column_parts: int = 1,
 ) -> None:  # fmt: skip
     """Run the operations in order at each step. Threads share the rows or the columns, not both."""
     parts = row_parts * column_parts
     workspaces = buffers.empty(parts, WORKSPACE_BYTES // 4)
-    time = (steps - 1, steps, -1) if reverse else (0, steps, 1)
+    time = (steps - 1, steps, -1) if reverse else (first, steps, 1)
     job = table.ctypes.data, len(table), *time, rows, row_parts, column_parts
     sweep = jit.native(_sweep)
     if parts == 1:

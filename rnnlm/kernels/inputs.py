@@ -1,8 +1,9 @@
 """A layer's input, and the product with the input weights that every cell starts with."""
 
+from rnnlm.corpus.tokens import Ids
 from rnnlm.kernels import buffers
 from rnnlm.kernels.buffers import Floats
-from rnnlm.kernels.plan import Ids, Plan
+from rnnlm.kernels.plan import Plan
 
 
 class Dense:

@@ -39,6 +39,12 @@ def threaded(function: Callable[..., None]) -> Any:
     )
 
 
+@functools.cache
+def ordinary(function: Callable[..., Any], signature: str) -> Any:
+    """Compile a function that may take arrays and allocate."""
+    return _compile(function, lambda _: numba.njit(signature, cache=True))
+
+
 def _compile(function: Callable[..., None], decorator: Callable[[Any], Any]) -> Any:
     # Numba names a cache file after the function and notices edits to its own file only.
     function.__qualname__ = f"{function.__name__}_{_source_digest()}"

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rnnlm.corpus.tokens import Ids
 from rnnlm.kernels import buffers, tokens
 from rnnlm.kernels.buffers import Floats
-from rnnlm.kernels.plan import Ids, Plan
+from rnnlm.kernels.plan import Plan
 
 MAX_LOGITS = 1 << 24
 

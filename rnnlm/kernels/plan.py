@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rnnlm.corpus.tokens import Ids
 from rnnlm.kernels import buffers, driver, jit, products, tiles, tokens
 from rnnlm.kernels.buffers import Floats
 from rnnlm.kernels.pointwise import Kernel
 from rnnlm.kernels.target import PANEL
 
-Ids = NDArray[np.int32]
 _Operand = NDArray[Any] | int
 
 # With fewer rows a thread, products wait for their weights instead of multiplying.
@@ -33,6 +33,21 @@ class _Operation:
     fields: list[int]
     cost: int
     is_recurrent: bool
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """Operations that run together."""
+
+    table: NDArray[np.int64]
+    cost: int
+    is_heavy: bool
+    is_stepwise: bool
+
+    @classmethod
+    def of(cls, operations: list[_Operation], is_stepwise: bool) -> "_Stage":
+        table, cost = _table(operations), sum(operation.cost for operation in operations)
+        return cls(table, cost, bool(table[:, driver.IS_HEAVY].any()), is_stepwise)
 
 
 class Plan:
@@ -54,6 +69,7 @@ class Plan:
         self._packing: list[_Operation] = []
         self._each_step: list[_Operation] = []
         self._gradients: list[_Operation] = []
+        self._stages: list[_Stage] | None = None
         self._is_recurrent = False
         self._operands: list[_Operand] = []  # keeps alive the memory behind the raw addresses
 
@@ -123,15 +139,21 @@ class Plan:
         columns = table.shape[1]
         self._add_gradient(tokens.look_up_gradient, operands, columns, columns * _MOVE_COST)
 
-    def run(self, steps: int | None = None) -> None:
-        """Run the plan, or its first `steps` steps. Weights are read on the first run only."""
-        steps = self.steps if steps is None else steps
+    def run(self, steps: int | None = None, rows: int | None = None, first: int = 0) -> None:
+        """Run the plan, or some of its steps. Weights are read on the first run only.
+
+        A plan with `feedback` can also run only its first `rows`, or start at step `first`.
+        """
+        steps, rows = self.steps if steps is None else steps, rows or self.rows
         self._run_by_columns(self._packing)
         self._packing.clear()
-        stages = itertools.groupby(self._each_step, lambda op: self._is_fused or op.is_recurrent)
-        for is_stepwise, stage in stages:
-            shape = (steps, self.rows) if is_stepwise else (1, steps * self.rows)
-            self._run_stage(list(stage), *shape)
+        if self._stages is None:
+            stages = itertools.groupby(self._each_step, lambda o: self._is_fused or o.is_recurrent)
+            self._stages = [_Stage.of(list(stage), is_stepwise) for is_stepwise, stage in stages]
+        for stage in self._stages:
+            self._run_stage(
+                stage, *((steps, rows) if stage.is_stepwise else (1, steps * rows)), first
+            )
         self._run_by_columns(self._gradients)
 
     def _add_step(
@@ -159,21 +181,16 @@ class Plan:
         self._operands += operands
         return _Operation(fields, cost, self._is_recurrent)
 
-    def _run_stage(self, stage: list[_Operation], steps: int, rows: int) -> None:
-        table = _table(stage)
+    def _run_stage(self, stage: _Stage, steps: int, rows: int, first: int) -> None:
         row_parts = column_parts = 1
-        if rows < _EFFICIENT_ROWS * self.threads and table[:, driver.IS_HEAVY].any():
+        if rows < _EFFICIENT_ROWS * self.threads and stage.is_heavy:
             column_parts = self.threads
-        elif steps * rows * sum(operation.cost for operation in stage) >= _WORTH_SHARING:
+        elif steps * rows * stage.cost >= _WORTH_SHARING:
             row_parts = min(self.threads, rows)
         driver.run(
-            table,
-            steps,
-            rows,
-            reverse=self._reverse,
-            row_parts=row_parts,
-            column_parts=column_parts,
-        )
+            stage.table, steps, rows, first=first, reverse=self._reverse,
+            row_parts=row_parts, column_parts=column_parts,
+        )  # fmt: skip
 
     def _run_by_columns(self, operations: list[_Operation]) -> None:
         if operations:

@@ -1,1 +1,5 @@
-"""Layers and the model, as PyTorch modules. Sequences are time-major: (steps, rows, ...)."""
+"""The model and its layers, as PyTorch modules."""
+
+from rnnlm.nn.layers import GRIDGRU, GRU, LSTM, RNN
+
+__all__ = ["GRIDGRU", "GRU", "LSTM", "RNN"]

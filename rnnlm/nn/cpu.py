@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from rnnlm.corpus.tokens import Ids
 from rnnlm.kernels import buffers, noise, output, target
 from rnnlm.kernels.buffers import Floats
 from rnnlm.kernels.cells import CELLS
 from rnnlm.kernels.cells.base import Forward
 from rnnlm.kernels.inputs import Dense, Input, Lookup
-from rnnlm.kernels.plan import Ids, Plan
+from rnnlm.kernels.plan import Plan
 from rnnlm.nn.reference import Result, Tensors
 
 

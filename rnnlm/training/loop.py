@@ -7,12 +7,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from rnnlm.corpus.tokens import Tokens
 from rnnlm.errors import UserError, is_out_of_memory
 from rnnlm.generation.engine import Engine
-from rnnlm.generation.sampling import sample
+from rnnlm.generation.model import Model
 from rnnlm.generation.scoring import Score, score
 from rnnlm.progress import Progress
 from rnnlm.training.architecture import SIZE_FLAGS
@@ -173,8 +171,9 @@ class _Loop:
 
         self._next_epoch()
         self._save()
-        no_prompt = np.zeros(0, np.int32)
-        text = b"".join(sample(engine, vocabulary, no_prompt, _SAMPLE_TOKENS, 1, run.options.seed))
+        text = Model(run.checkpoint(), engine).generate(
+            length=_SAMPLE_TOKENS, seed=run.options.seed
+        )
         self._report.end_epoch(position.epoch - 1, result, text)
         self._seconds_to_end_epoch = time.monotonic() - began
 

@@ -9,14 +9,13 @@ from rnnlm.options import (
     NOT_NEGATIVE,
     POSITIVE,
     SEED,
-    THREADS,
-    Options,
+    SHARE,
+    EngineOptions,
     Rule,
     one_of,
     option,
 )
 
-_SHARE = Rule(lambda value: 0 < value <= 1, "above 0 and at most 1")
 _FACTOR = Rule(lambda value: 0 <= value <= 2, "from 0 to 2")
 _CLIP = Rule(lambda value: 0 <= value <= 1e30, "from 0 to 1e30")
 
@@ -26,7 +25,7 @@ def _epoch_list(text: str) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class TrainOptions(Options):
+class TrainOptions(EngineOptions):
     """Train a model on a dataset."""
 
     preset: str | None = option(None, "choose the flags not given, for the time", one_of("tuned"))
@@ -70,7 +69,7 @@ class TrainOptions(Options):
     learning_rate: float = option(0.002, "AdamW's rate", NOT_NEGATIVE)
     muon_rate: float = option(0.02, "Muon's rate", NOT_NEGATIVE)
     schedule: str = option("step", "how the rates fall", one_of("step", "linear", "cosine"))
-    decay_fraction: float = option(1.0, "the last share of the run, in which they fall", _SHARE)
+    decay_fraction: float = option(1.0, "the last share of the run, in which they fall", SHARE)
     lrdecay_every: int = option(5, "epochs between decays", POSITIVE, aliases=["lr_decay_every"])
     lrdecay_factor: float = option(
         0.5, "what a decay multiplies the rate by", _FACTOR, aliases=["lr_decay_factor"]
@@ -92,8 +91,6 @@ class TrainOptions(Options):
     layerdevices: tuple[str, ...] = option((), "START,END,DEVICE for ranges of layers")
     swapoutlayers: tuple[int, ...] = option((), "layers whose activations wait in host memory")
     bf16: bool = option(False, "multiply in bfloat16; weights stay float32")
-    backend: str = option("auto", "the fastest path, or plain PyTorch", one_of("auto", "reference"))
-    threads: int | None = option(None, "CPU threads (one a core)", THREADS)
     print_every: int = option(1, "steps between lines in a pipe; 0 is none", NOT_NEGATIVE)
     tensorboard: str | None = option(None, "log the curves to this folder")
     seed: int | None = option(None, "makes the run repeatable (drawn at random)", SEED)

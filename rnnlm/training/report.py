@@ -8,6 +8,7 @@ import time
 
 from tqdm import tqdm
 
+from rnnlm.corpus.text import to_bytes
 from rnnlm.generation.scoring import Score
 from rnnlm.nn.model import device_of
 from rnnlm.training.batches import Epoch
@@ -93,7 +94,7 @@ class Report:
         self.close_bar()
         self._board.close()
 
-    def end_epoch(self, number: int, score: Score, sample: bytes) -> None:
+    def end_epoch(self, number: int, score: Score, sample: str) -> None:
         result = "no validation text"
         if score.tokens:
             result = f"val loss {score.loss:.4f} nats, {score.bits_per_character:.4f} bits/char"
@@ -102,5 +103,5 @@ class Report:
                 val_bits_per_character=score.bits_per_character,
             )  # fmt: skip
         print(f"epoch {number}: {result}, saved {self._run.files.name}_{number}")
-        lines = sample.decode(errors="replace").strip("\n").splitlines()
+        lines = to_bytes(sample).decode(errors="replace").strip("\n").splitlines()
         print("".join(f"  | {line}\n" for line in lines), flush=True)

@@ -1,6 +1,7 @@
 """Ctrl-C and its kin, as requests to save and stop."""
 
 import signal
+import threading
 
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
@@ -18,6 +19,10 @@ class StopSignals:
     def exit_status(self) -> int:
         return 128 + self._received[0]
 
+    def pass_on(self) -> None:
+        """Once the loop has stopped, let the signal do what it would have done."""
+        signal.raise_signal(self._received[0])
+
     def _note(self, number: int, _: object) -> None:
         self._received.append(number)
         if len(self._received) >= 3:
@@ -25,6 +30,8 @@ class StopSignals:
 
     def __enter__(self) -> "StopSignals":
         numbers = [getattr(signal, name) for name in _STOP_SIGNALS if hasattr(signal, name)]
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []  # signals go to the main thread only
         # One that is ignored, as under nohup, stays ignored.
         wanted = [n for n in numbers if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN]
         self._previous = {number: signal.signal(number, self._note) for number in wanted}

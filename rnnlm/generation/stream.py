@@ -1,0 +1,157 @@
+"""One text in the making.
+
+The engine writes several tokens ahead. A stream keeps them up to the first that a stop, a bad word
+or a changed boost rules out, and goes on from the state there. So its text does not depend on how
+far ahead the engine ran.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rnnlm.corpus.tokens import Ids
+from rnnlm.corpus.vocabulary import Vocabulary
+from rnnlm.generation.phrases import BadWords, Stops
+from rnnlm.generation.settings import Sampling
+from rnnlm.kernels.buffers import Floats
+from rnnlm.kernels.choice import Choices
+
+# Below this, 1 / temperature is past the range of float32; above the other, it rounds to 0.
+_COLDEST, _HOTTEST = 1e-30, 1e30
+_FEWEST_AHEAD = 8
+_DRAWS_AT_ONCE = 128
+_NOTHING: Ids = np.zeros(0, np.int32)
+
+
+class Context(NamedTuple):
+    """All that a model remembers of a text: its last token, and the state before that token."""
+
+    state: Floats
+    last: int
+
+
+class Rules(NamedTuple):
+    sampling: Sampling
+    stops: Stops | None = None
+    bad_words: BadWords | None = None
+
+
+class Stream:
+    """Reads `feed`, then writes by the `rules`, if it has any.
+
+    `number` sets it apart from others with the same seed. A bad word may begin in `prompt`.
+    """
+
+    def __init__(
+        self, vocabulary: Vocabulary, context: Context, rules: Rules | None, *,
+        feed: Ids = _NOTHING, number: int = 0, prompt: bytes = b"",
+    ) -> None:  # fmt: skip
+        self.context, self.written = context, 0
+        self.ending = b""  # the stop that ended it
+        self._tokens, self._decoder, self._feed = vocabulary.tokens, vocabulary.decoder(), feed
+        self._text = bytearray()
+        self._left: float = 0
+        self.is_seeded = False
+        if rules is None:
+            return
+        sampling, self._stops, self._bad_words = rules
+        self._sampling, self._left = sampling, sampling.length or math.inf
+        self.is_seeded = sampling.seed is not None or not sampling.temperature
+        seed = None if sampling.seed is None else [sampling.seed, number]
+        self._random, self._draws = np.random.default_rng(seed), np.zeros(0, np.float32)
+        heat, top_k = sampling.temperature, min(sampling.top_k, len(vocabulary))
+        sharpness = math.inf if heat < _COLDEST else 1 / min(heat, _HOTTEST)
+        self._filters = sharpness, top_k, sampling.top_p, sampling.min_p
+        self._begun = b""  # held back, since it may become a stop
+        self._tail = self._bad_words.tail(prompt) if self._bad_words else b""
+        self._is_retrying = False
+        self._kept_in_a_row = 0
+
+    @property
+    def steps_left(self) -> float:
+        return len(self._feed) or self._left
+
+    @property
+    def steps_ahead(self) -> float:
+        """How many steps are worth running before the stream looks at them."""
+        if len(self._feed) or not (self._stops or self._bad_words):
+            return math.inf
+        return max(_FEWEST_AHEAD, self._kept_in_a_row // 2)
+
+    def take(self) -> str:
+        """The text since the last call, in whole characters."""
+        text = self._decoder.decode(self._text, final=not self.steps_left)
+        self._text.clear()
+        return text
+
+    def prepare(self, choices: Choices, row: int, steps: int) -> None:
+        """Fill in a row, whose forced tokens are FREE and whose boosts are 0."""
+        if len(self._feed):
+            choices.forced[:steps, row] = 0  # past the feed, any token will do
+            choices.forced[: min(steps, len(self._feed)), row] = self._feed[:steps]
+            return
+        if len(self._draws) < steps:
+            more = self._random.random(max(steps, _DRAWS_AT_ONCE), np.float32)
+            self._draws = np.concatenate([self._draws, more])
+        choices.draws[:steps, row] = self._draws[:steps]
+        choices.filters[row] = *self._filters, self._is_retrying
+        if self._is_retrying and self._bad_words:
+            choices.barred[row] = np.where(self._bad_words.barred(self._tail), -np.inf, 0)
+        if self._stops and self._unboosted() < steps:
+            over = np.arange(steps) + self.written - self._sampling.softlength_max
+            choices.boosts[:steps, row] = over.clip(0) * self._sampling.softlength_mult
+            choices.favoured[row] = self._stops.favoured(self._begun)
+
+    def accept(self, ids: list[int]) -> int:
+        """Take in the tokens of a run, and return how many of them stand."""
+        if len(self._feed):
+            count = min(len(ids), len(self._feed))
+            self._feed = self._feed[count:]
+            return count
+        pieces = [self._tokens[index] for index in ids[: int(min(self._left, len(ids)))]]
+        if self._stops:
+            del pieces[self._count_until_stop(self._stops, pieces) :]
+        is_rejected = False
+        if self._bad_words:
+            clean = self._bad_words.clean_count(self._tail, pieces)
+            is_rejected, pieces = clean < len(pieces), pieces[:clean]
+            self._tail = self._bad_words.tail(self._tail + b"".join(pieces))
+        # A retry fails only if every token is barred.
+        is_stuck = self._is_retrying and not pieces
+        self._is_retrying = is_rejected
+        self._kept_in_a_row = 0 if is_rejected else self._kept_in_a_row + len(pieces)
+        self._draws = self._draws[len(pieces) + is_rejected :]
+        self.written += len(pieces)
+        self._left = 0 if is_stuck else self._left - len(pieces)
+        self._write(self._begun + b"".join(pieces))
+        return len(pieces)
+
+    def _unboosted(self) -> float:
+        """How many more tokens are chosen before the soft limit acts."""
+        limit = self._sampling.softlength_max
+        return max(limit + 1 - self.written, 0) if limit else math.inf
+
+    def _count_until_stop(self, stops: Stops, pieces: Sequence[bytes]) -> int:
+        data, count = self._begun + b"".join(pieces), len(pieces)
+        found = stops.find(data)
+        if not found and self._unboosted() >= count:
+            return count
+        starts = list(itertools.accumulate(map(len, pieces), initial=len(self._begun)))
+        if found:
+            count = bisect.bisect_left(starts, found[0])
+        # The run boosted the tokens that suit `_begun`, which is wrong once that has changed.
+        for index in range(int(min(self._unboosted(), count)), count):
+            if stops.begun(data[: starts[index]]) != self._begun:
+                return index
+        return count
+
+    def _write(self, data: bytes) -> None:
+        if self._stops and (found := self._stops.find(data)):
+            end, start = found
+            self.ending, self._left, data = data[start:end], 0, data[:start]
+        self._begun = self._stops.begun(data) if self._stops and self._left else b""
+        self._text += data[: len(data) - len(self._begun)]
