@@ -1,0 +1,1 @@
+"""The HTTP server: pytorch-rnn's protocol, stored conversations, and a page."""
