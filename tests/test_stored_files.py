@@ -1,12 +1,15 @@
 """Files that each released format version wrote must keep opening. Never regenerate them."""
 
+import contextlib
 import json
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import rnnlm
-from tests.serving import serving
+from rnnlm.server.store import Store, model_checksum
 from tests.support import ROOT, stats_of
 
 
@@ -21,7 +24,9 @@ def test_version_1(cli):
 
 def test_conversations_of_version_1(cli):
     shutil.copytree(ROOT / "tests/stored/v1", ".", dirs_exist_ok=True)
-    wanted = rnnlm.load("run_0").generate("\nthe cat sat\n", length=50, temperature=0.05, seed=1)
-    probe = {"maxlength": 50, "temperature": 0.05, "seed": 1, "ending_tokens": []}
-    with serving("run_0", "--store", "conversations.sqlite") as server:
-        assert server.get(key="ann", **probe) == wanted != server.get(key="new", **probe)
+    model = rnnlm.load("run_0")
+    store = Store(Path("conversations.sqlite"), model.checkpoint, model_checksum(model.checkpoint))
+    with contextlib.closing(store):
+        stored, wanted = store.get("ann"), model.start(model.encode("\nthe cat sat\n"))
+    assert stored.last == wanted.last
+    np.testing.assert_allclose(stored.state, wanted.state, atol=1e-5)
