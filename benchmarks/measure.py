@@ -20,7 +20,7 @@ class Figure(NamedTuple):
     megabytes: float
 
 
-def _start(command: Command, stream: str | None, **variables: str) -> subprocess.Popen[bytes]:
+def start(command: Command, stream: str | None, **variables: str) -> subprocess.Popen[bytes]:
     def target(name: str) -> int:
         return subprocess.PIPE if name == stream else subprocess.DEVNULL
 
@@ -32,7 +32,7 @@ def _start(command: Command, stream: str | None, **variables: str) -> subprocess
     )
 
 
-def _peak_megabytes(process: subprocess.Popen[bytes]) -> float:
+def peak_megabytes(process: subprocess.Popen[bytes]) -> float:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise RuntimeError(f"failed: {process.args!r}")
@@ -41,37 +41,36 @@ def _peak_megabytes(process: subprocess.Popen[bytes]) -> float:
 
 def seconds(command: Command, **variables: str) -> Figure:
     began = time.perf_counter()
-    megabytes = _peak_megabytes(_start(command, None, **variables))
+    megabytes = peak_megabytes(start(command, None, **variables))
     return Figure(time.perf_counter() - began, megabytes)
 
 
-def training_rate(command: Command, tokens_a_step: int) -> Figure:
-    """Tokens a second over all steps after the first few, from when their lines are printed."""
-    process = _start(command, "stderr")
+def step_times(command: Command) -> tuple[list[float], float]:
+    """When each step's line is printed, and the peak memory."""
+    process = start(command, "stderr")
     assert process.stderr
     times = [time.perf_counter() for line in process.stderr if b", step " in line]
-    megabytes, times = _peak_megabytes(process), times[WARM_UP_STEPS - 1 :]
+    return times, peak_megabytes(process)
+
+
+def training_rate(command: Command, tokens_a_step: int) -> Figure:
+    """Tokens a second over all steps after the first few."""
+    times, megabytes = step_times(command)
+    times = times[min(WARM_UP_STEPS, len(times) - 1) - 1 :]
     return Figure(tokens_a_step * (len(times) - 1) / (times[-1] - times[0]), megabytes)
 
 
-def writing_rate(command: Command) -> Figure:
-    """Bytes a second on standard output, from the first piece to the last."""
-    process = _start(command, "stdout")
+def job(*arguments: object) -> Figure:
+    process = start(["-m", "benchmarks.jobs", *arguments], "stdout")
     assert process.stdout
-    pieces = []
-    while piece := os.read(process.stdout.fileno(), 1 << 16):
-        pieces.append((time.perf_counter(), len(piece)))
-    rate = sum(size for _, size in pieces[1:]) / (pieces[-1][0] - pieces[0][0])
-    return Figure(rate, _peak_megabytes(process))
+    printed, megabytes = process.stdout.read(), peak_megabytes(process)
+    return Figure(float(printed), megabytes)
 
 
-def side_by_side(
-    ours: Callable[[], Figure], theirs: Callable[[], Figure], rounds: int
-) -> tuple[Figure, Figure]:
-    """Medians. The two take turns, so that a change in the machine's speed meets both."""
-    results = [(ours(), theirs()) for _ in range(rounds)]
-    medians = [
+def in_turns(sides: Sequence[Callable[[], Figure]], rounds: int) -> list[Figure]:
+    """Medians. The sides take turns, so that a change in the machine's speed meets all."""
+    results = [[side() for side in sides] for _ in range(rounds)]
+    return [
         Figure(*map(statistics.median, zip(*side, strict=True)))
         for side in zip(*results, strict=True)
     ]
-    return medians[0], medians[1]

@@ -1,40 +1,55 @@
-"""The yardstick Y: stock PyTorch doing the training step that `train.py` does, in float32.
+"""The yardstick Y: stock PyTorch doing the training step that `train.py` does.
 
 It prints a line after each step, as `train.py` does, so that one stopwatch times both.
 """
 
 import argparse
 import sys
+from collections.abc import Callable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
+
+
+def layers_of(cell: str, vocabulary: int, layers: int, width: int, hidden: int) -> nn.ModuleList:
+    cells = getattr(nn, cell)(width, hidden, layers)
+    return nn.ModuleList([nn.Embedding(vocabulary, width), cells, nn.Linear(hidden, vocabulary)])
+
+
+def trainer(model: nn.ModuleList, bf16: bool = False) -> Callable[[Tensor], float]:
+    """A step on tokens of shape (2 * length + 1, rows), whose first half are the preinputs."""
+    (embedding, cells, output), parameters = model, list(model.parameters())
+    optimizer = torch.optim.AdamW(parameters, lr=0.002, weight_decay=0, fused=True)
+
+    def step(tokens: Tensor) -> float:
+        length = len(tokens) // 2
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16, cache_enabled=False):
+            with torch.no_grad():
+                _, state = cells(embedding(tokens[:length]))
+            features, _ = cells(embedding(tokens[length:-1]), state)
+            targets = tokens[length + 1 :]
+            loss = functional.cross_entropy(output(features).flatten(0, 1), targets.flatten())
+        loss.backward()
+        nn.utils.clip_grad_value_(parameters, 5)
+        optimizer.step()
+        return loss.item()
+
+    return step
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    for name in ("vocabulary", "layers", "width", "batch", "length", "steps"):
+    for name in ("vocabulary", "layers", "width", "batch", "length", "steps", "bf16"):
         parser.add_argument(f"--{name}", type=int, required=True)
-    options = parser.parse_args()
-
-    embedding = nn.Embedding(options.vocabulary, options.width)
-    cells = nn.LSTM(options.width, options.width, options.layers)
-    output = nn.Linear(options.width, options.vocabulary)
-    parameters = [*embedding.parameters(), *cells.parameters(), *output.parameters()]
-    optimizer = torch.optim.AdamW(parameters, lr=0.002, weight_decay=0, fused=True)
-
-    for step in range(options.steps):
-        tokens = torch.randint(options.vocabulary, (2 * options.length + 1, options.batch))
-        optimizer.zero_grad()
-        with torch.no_grad():
-            _, state = cells(embedding(tokens[: options.length]))
-        features, _ = cells(embedding(tokens[options.length : -1]), state)
-        targets = tokens[options.length + 1 :]
-        loss = functional.cross_entropy(output(features).flatten(0, 1), targets.flatten())
-        loss.backward()
-        nn.utils.clip_grad_value_(parameters, 5)
-        optimizer.step()
-        print(f"epoch 0, step {step + 1}, loss {loss.item():.4f}", file=sys.stderr, flush=True)
+    parser.add_argument("--cell", choices=["LSTM", "GRU"], required=True)
+    given = parser.parse_args()
+    model = layers_of(given.cell, given.vocabulary, given.layers, given.width, given.width)
+    step = trainer(model, bool(given.bf16))
+    for number in range(1, given.steps + 1):
+        loss = step(torch.randint(given.vocabulary, (2 * given.length + 1, given.batch)))
+        print(f"epoch 0, step {number}, loss {loss:.4f}", file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":
