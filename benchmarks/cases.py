@@ -173,7 +173,8 @@ def cases() -> Iterator[Case]:
     for size in SIZES:
         yield scoring(Shape("LSTM", *size))
     yield Case(
-        f"serve {clients.CLIENTS} clients", "tokens/s", lambda: clients.serving_rate(default_model()),
+        f"serve {clients.CLIENTS} clients", "tokens/s",
+        lambda: clients.serving_rate(default_model()),
         limit=lambda: forward_limit(default_model(), clients.CLIENTS),
     )  # fmt: skip
     yield Case(

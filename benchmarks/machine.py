@@ -8,15 +8,14 @@ import numpy as np
 
 from rnnlm.checkpoint import Layer
 from rnnlm.kernels import buffers, driver
+from rnnlm.kernels.formulas import Pointwise, Value
 from rnnlm.kernels.plan import Plan
-from rnnlm.kernels.pointwise import pointwise
-from rnnlm.kernels.vectors import Vector
 
 _CHAINS, _LINKS = 12, 40
 
 
-@pointwise
-def _multiply_adds(x: Vector) -> tuple[Vector, ...]:
+@Pointwise
+def _multiply_adds(x: Value) -> tuple[Value, ...]:
     """Enough independent chains to keep every unit busy, all in registers."""
     chains = [x + number for number in range(_CHAINS)]
     for _ in range(_LINKS):
@@ -46,7 +45,7 @@ def _best_seconds(job: Callable[[], object]) -> float:
 def flops_a_second() -> float:
     """In float32."""
     threads = driver.available_threads()
-    plan, x = Plan(300, 8 * threads, threads=threads), buffers.zeros(512)
+    plan, x = Plan(300, 8 * threads, threads=threads), buffers.constant(0, 512)
     plan.apply(_multiply_adds, [x], [plan.scratch(len(x))])
     return 2 * _CHAINS * _LINKS * plan.steps * plan.rows * len(x) / _best_seconds(plan.run)
 

@@ -19,8 +19,11 @@ def model(cli):
 def replies(model, lines, transcript="\n"):
     for line in lines:
         transcript += line and line + "\n"
-        reply = model.generate(transcript, temperature=0, length=12, stop="\n") + "\n"
-        transcript += reply
+        for _ in range(4):
+            reply = model.generate(transcript, temperature=0, length=12, stop="\n") + "\n"
+            transcript += reply
+            if reply != "\n":
+                break
         yield reply
 
 

@@ -1,5 +1,6 @@
 """The sampling controls, against a slow sampler that makes one token at a time."""
 
+import codecs
 import concurrent.futures
 import itertools
 
@@ -60,8 +61,12 @@ def slowly(model, prompt, length, seed, stop, bad_words, softlength_max, softlen
     fed, state, text = model.encode(prompt).tolist() or [0], None, b""
 
     def offences(data):
-        folded = (prompt.encode() + data).decode(errors="replace").lower()
-        return sum(folded.startswith(w.lower(), at) for w in bad_words for at in range(len(folded)))
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        folded, words = (
+            decoder.decode((prompt or "\n").encode() + data).lower(),
+            [*bad_words, "\ufffd"],
+        )
+        return sum(folded.startswith(w.lower(), at) for w in words for at in range(len(folded)))
 
     def progress(data):
         if any(stop in data for stop in stops):
@@ -178,3 +183,16 @@ def test_streams_interleave_and_threads_share_a_model():
     assert ["".join(text) for text in zip(*pieces, strict=True)] == wanted
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda seed: model.generate(seed=seed), range(4))) == wanted
+
+
+def test_the_state_ends_with_a_stop_that_falls_inside_a_token():
+    model = opened("GRU", ["\n", "b", "a", "b\na"])
+    rules, lasts = model.rules(Sampling(stop=("\n",), bad_words=("bb",), seed=1)), set()
+    streams = [Stream(model.vocabulary, model.start(), rules, number=n) for n in range(40)]
+    for stream in Batch(model.engine).finish(streams):
+        text = f"\n{stream.take()}\n"
+        assert stream.context.tail == text.encode()
+        ids = np.array(["\nba".index(character) for character in text], np.int32)
+        np.testing.assert_array_equal(stream.state, model.start(ids).state)
+        lasts.add(len(text) - stream.written)
+    assert lasts == {1, 2}

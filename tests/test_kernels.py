@@ -104,7 +104,7 @@ def test_products_match_numpy(bf16, rows, depth, columns):
     )
     plan = Plan(1, rows, threads=2, bf16=bf16)
     out, back = plan.sequence(columns), plan.sequence(depth)
-    d_weight, sums = buffers.zeros(depth, columns), buffers.zeros(columns)
+    d_weight, sums = plan.zeros(depth, columns), plan.zeros(columns)
     plan.product(out, left, weight)
     plan.product(back, right, weight.T)
     plan.weight_gradient(d_weight, left, right, sums)

@@ -46,5 +46,6 @@ def test_mistakes(cli):
     Path("old.txt").write_bytes(b"it\x92s")
     assert "SAMPLE CORPUS" in cli.refuses("novelty", "empty.txt")
     assert "empty.txt is empty" in cli.refuses("novelty", "empty.txt", "old.txt")
+    assert "empty.txt is empty" in cli.refuses("novelty", "-", "empty.txt", stdin=b"a")
     assert "--sample-encoding" in cli.refuses("novelty", "old.txt", "empty.txt")
     assert "none.txt" in cli.refuses("novelty", "old.txt", "none.txt")

@@ -1,4 +1,5 @@
 import collections
+import re
 import shutil
 import subprocess
 import sys
@@ -84,7 +85,7 @@ def test_byte_models_write_utf8_if_their_corpus_was(cli, encoding):
     cli.train()
     raw = cli("sample", "--length", 301, "--temperature", 5, "--seed", 0).raw
     if encoding == "utf-8":
-        assert "\ufffd" in raw.decode()
+        assert "\ufffd" not in raw.decode()[:-1]
     else:
         assert len(raw) == 301
         assert set(raw) <= set(corpus)
@@ -163,7 +164,7 @@ def test_bad_words_from_flags_and_files(trained):
     Path("bad.txt").write_bytes(unicodedata.normalize("NFD", "É\r\n\r\n t \r\n").encode("utf-16"))
     flags = "sample", "--seed", 1, "--length", 500
     assert set("étac") <= set(trained(*flags).out)
-    text = trained(*flags, "--bad-words", "A, c", "--bad-words-file", "bad.txt").out
+    text = trained(*flags, "--bad-words", "A， c", "--bad-words-file", "bad.txt").out
     assert text == trained(*flags, "--bad-words", "a", "c", "é", "t").out
     assert not set("étac") & set(text)
 
@@ -173,7 +174,9 @@ def test_novel_lines_are_whole_lines_of_the_corpus(trained):
     drawn = trained(*flags, "--num-samples", 100).out.splitlines()
     known, longer = drawn[:60:2], [f"x{line}x" for line in drawn]
     Path("known.txt").write_bytes("\r\n".join(longer + known).encode("utf-16"))
-    new = [line for line in drawn if line.strip() not in {"", *map(str.strip, known)}]
+    firsts = {line.strip(): line for line in reversed(drawn)}
+    new = [x for x in dict.fromkeys(drawn) if x.strip() not in {"", *map(str.strip, known)}]
+    new = [line for line in new if firsts[line.strip()] == line]
     assert trained(*flags, "--num-samples", 20, "--novel", "known.txt").out.splitlines() == new[:20]
 
 
@@ -198,6 +201,18 @@ def test_mistaken_controls(trained):
         ("--stop has '§'", "--stop", "§"),
         ("name one with --stop", "--softlength-max", 5),
         ("never ends", "--length", 0, "--num-samples", 2),
+        ("cannot write", "--num-samples", 10**20),
+        ("--bad-words-file", "--bad-words", "models/output_0.json"),
         ("missing.txt", "--novel", "missing.txt"),
     ):
         assert cause in trained.refuses("sample", *flags)
+
+
+def test_a_subword_prompt_may_end_in_a_space(cli):
+    cli.preprocess(None, "--tokens", "words")
+    cli.train("--num-epochs", 8, "--learning-rate", 0.02)
+    flags = "--num-samples", 30, "--length", 1, "--separator", "|", "--top-k", 5, "--seed", 1
+    samples = cli("sample", "--start-text", "the cat ", *flags).out.split("|")[:-1]
+    assert {sample.removeprefix("the cat ") for sample in samples} <= set(
+        re.findall(r"\w+", prose())
+    )

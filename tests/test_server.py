@@ -3,6 +3,7 @@ import concurrent.futures
 import contextlib
 import json
 import random
+import re
 import socket
 import sqlite3
 import subprocess
@@ -58,6 +59,14 @@ def test_a_key_remembers_what_was_put_and_what_it_wrote(server, after):
     assert line.index("\n") == len(line) - 1
     assert server.get(key="7", **PROBE) == after(f"abé\nc\n{line}") != after("")
     assert server.get(key="new", **PROBE) == after("")
+
+
+def test_a_bad_word_cannot_span_requests(server):
+    server.ok("/put", key="span", text="a", append_newline=False)
+    fields = {"key": "span", "maxlength": 1, "ending_tokens": [], "temperature": 9}
+    text = "a" + "".join(server.get(bad_words=["ab", "aa"], **fields) for _ in range(150)).lower()
+    assert text.count("a") > 5
+    assert not re.search("a[ab]", text)
 
 
 def test_endings_and_limits(server, after):
@@ -133,6 +142,8 @@ BAD = [
     ("/get", {"strip_ending_token": []}, 400, "strip_ending_token must be"),
     ("/get", {"top_k": 10**400, "seed": -1}, 400, "seed must be"),
     ("/generate", {"prompt": "z"}, 400, "prompt has 'z'"),
+    ("/generate", {"length": 5}, 400, "there is no field"),
+    ("/get", {"maxlength": 0.5}, 400, "maxlength must be a whole number"),
     ("/nowhere", {}, 404, "no such path"),
     ("/", {}, 405, "use GET"),
 ]

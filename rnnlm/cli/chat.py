@@ -18,6 +18,8 @@ from rnnlm.generation.stream import Stream
 
 log = logging.getLogger(__name__)
 
+_MOST_BLANK_LINES = 4
+
 
 @dataclass(frozen=True)
 class ChatOptions(WritingOptions):
@@ -38,6 +40,7 @@ def main(arguments: Sequence[str]) -> int:
     context = model.start(model.encode(prompt and prompt.removesuffix("\n") + "\n", "the prompt"))
 
     lines = _typed() if is_typed else text.lines(options.read("-", vocabulary.settings), "-")
+    turns = itertools.count()
     unsaid = ""  # the newline that a reply lacks if it was cut short
     for number, line in enumerate(lines):
         try:
@@ -45,12 +48,17 @@ def main(arguments: Sequence[str]) -> int:
         except UserError as error:
             if not is_typed:
                 raise
-            log.error("%s", error)
+            log.error("%s; type the line again", str(error).rpartition(";")[0] or error)
             continue
-        reply = Stream(vocabulary, context, rules, feed=feed, number=number)
-        for piece in itertools.chain(Batch(model.engine).follow(reply), "\n"):
-            write(piece)
-        context, unsaid = reply.context, "" if reply.ending.endswith(b"\n") else "\n"
+        for _ in range(_MOST_BLANK_LINES):  # models of plays and logs write them between turns
+            reply, said = Stream(vocabulary, context, rules, feed=feed, number=next(turns)), ""
+            for said in Batch(model.engine).follow(reply):
+                write(said)
+            context, feed = reply.context, feed[:0]
+            if said:
+                break
+        write("\n")
+        unsaid = "" if reply.ending.endswith(b"\n") else "\n"
     return 0
 
 

@@ -78,7 +78,9 @@ def _print_lines(model: Model, lines: Iterator[str], as_json: bool) -> None:
         print("    loss      bpc  tokens  line")
     for result, line in zip(model.score_lines(scored), shown, strict=True):
         if as_json:
-            print(json.dumps(_figures(result) | {"text": line}))
+            print(
+                json.dumps(_figures(result) | {"text": line}, ensure_ascii=not line.isprintable())
+            )
         else:
             print(
                 f"{result.loss:8.4f} {result.bits_per_character:8.4f} {result.tokens:7.0f}  {line}"

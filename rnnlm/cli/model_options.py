@@ -1,7 +1,9 @@
 """The flags that the commands which run a trained model share."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +11,7 @@ from rnnlm import checkpoint
 from rnnlm.corpus import sources, text
 from rnnlm.errors import UserError
 from rnnlm.generation.settings import Sampling
-from rnnlm.limits import MAX_BAD_WORDS
+from rnnlm.limits import MAX_BAD_CHARACTERS
 from rnnlm.options import EngineOptions, Options, option, pick
 
 if TYPE_CHECKING:
@@ -46,6 +48,7 @@ class WritingOptions(Sampling, ReadingOptions, ModelOptions):
     start_text: str = option("", "the prompt")
     start_file: str | None = option(None, "read the prompt from this file; - is standard input")
     bad_words_file: str | None = option(None, "more bad words, one a line")
+    bad_words_encoding: str = option("utf-8", "as --encoding, for that file", text.ENCODING)
     sample: bool = option(True, "0 is greedy")
 
     def __post_init__(self) -> None:
@@ -60,11 +63,17 @@ class WritingOptions(Sampling, ReadingOptions, ModelOptions):
 
     def settings(self) -> dict[str, Any]:
         """The fields of `Sampling`."""
-        words = [word for item in self.bad_words for word in _listed(_as_typed(item))]
+        if named := [item for item in self.bad_words if "." in item and os.path.isfile(item)]:
+            raise UserError(f"{named[0]} is a file; give it to --bad-words-file")
+        items: Iterable[str] = map(_as_typed, self.bad_words)
         if self.bad_words_file:
-            blocks = self.read([self.bad_words_file], text.TextSettings())
-            listed = filter(None, map(str.strip, text.lines(blocks, self.bad_words_file)))
-            words += itertools.islice(listed, MAX_BAD_WORDS + 1)
+            blocks = text.read(
+                sources.find([self.bad_words_file]), text.TextSettings(), self.bad_words_encoding,
+                "--bad-words-encoding",
+            )  # fmt: skip
+            lines = filter(None, map(str.strip, text.lines(blocks, self.bad_words_file)))
+            items = itertools.chain(items, itertools.islice(lines, MAX_BAD_CHARACTERS + 1))
+        words = [word for item in items for word in _listed(item)]
         return pick(Sampling, vars(self)) | {
             "temperature": self.temperature if self.sample else 0,
             "stop": tuple(map(_as_typed, self.stop)),
@@ -79,6 +88,5 @@ def _as_typed(argument: str) -> str:
 
 def _listed(item: str) -> list[str]:
     """Commas separate words, unless there is nothing else."""
-    if "," not in item:
-        return [item]
-    return [word.strip() for word in item.split(",") if word.strip()] or [item]
+    parts = re.split("[,，、،]", item)
+    return [*filter(None, map(str.strip, parts))] or [item] if len(parts) > 1 else [item]

@@ -1,5 +1,6 @@
 """rnnlm novelty"""
 
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,8 +36,10 @@ def main(arguments: Sequence[str]) -> int:
         raise UserError("name a sample and a corpus: rnnlm novelty SAMPLE CORPUS")
     sources.find([options.sample, *options.corpus])  # refuses a wrong path before the work
     sample = _read_sample(options.sample, options.sample_encoding)
-    corpus = map(_codes, options.read(options.corpus, text.TextSettings()))
-    copied = copied_lengths(_codes(sample), corpus)
+    corpus = options.read(options.corpus, text.TextSettings())
+    if not (first := next(corpus, "")):
+        raise UserError(f"{', '.join(options.corpus)} is empty")
+    copied = copied_lengths(_codes(sample), map(_codes, itertools.chain([first], corpus)))
 
     end, longest = int(copied.argmax()) + 1, int(copied.max())
     lengths = np.arange(1, min(longest + 1, options.max_length, len(sample)) + 1)
@@ -45,10 +48,11 @@ def main(arguments: Sequence[str]) -> int:
     novel = dict(zip(lengths.tolist(), shares.tolist(), strict=True))
     passage = sample[end - longest : end]
     if options.json:
-        print(json.dumps({"novel": novel, "longest_copy": passage}))
+        print(json.dumps({"novel": novel, "longest_copy": passage}, ensure_ascii=False))
         return 0
     print("length    novel")
-    print(*(f"{length:6} {share:8.2%}" for length, share in novel.items()), sep="\n")
+    for length, share in novel.items():
+        print(f"{length:6} {share if share == 1 else min(share, 0.9999):8.2%}")
     shown = repr(passage[:_SHOWN]) + "..." * (longest > _SHOWN)
     print(f"The longest copy has {longest:,} characters: {shown}")
     return 0

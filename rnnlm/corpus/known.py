@@ -23,9 +23,15 @@ class KnownText:
             for block in blocks:
                 self._text += text.to_bytes(block)
         self._hashes = np.sort(hashes)
+        self._added: set[int] = set()
 
-    def __contains__(self, sample: str) -> bool:
-        if not self._by_line:
-            return text.to_bytes(sample) in self._text
-        wanted = hash(sample.rpartition("\n")[2].strip())
-        return bool(self._hashes.take(self._hashes.searchsorted(wanted), mode="clip") == wanted)
+    def add(self, sample: str) -> bool:
+        """Whether it was neither in the corpus nor added before."""
+        wanted = hash(sample.rpartition("\n")[2].strip() if self._by_line else sample)
+        is_known = (
+            wanted in self._added
+            or self._hashes.take(self._hashes.searchsorted(wanted), mode="clip") == wanted
+            or (not self._by_line and text.to_bytes(sample) in self._text)
+        )
+        self._added.add(wanted)
+        return not is_known

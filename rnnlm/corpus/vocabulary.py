@@ -90,7 +90,28 @@ class Vocabulary:
         return files.json_digest([tokens, dataclasses.asdict(self.settings), self.tokenizer])
 
     def ids(self) -> dict[bytes, int]:
+        return dict(self._ids)
+
+    @functools.cached_property
+    def _ids(self) -> dict[bytes, int]:
         return {token: index for index, token in enumerate(self.tokens)}
+
+    def spelling_of(self, piece: bytes) -> NDArray[np.int32]:
+        """Tokens for a part of one token, which need not be text. Empty if there are none."""
+        ids: list[int] = []
+        while piece:
+            size = next((n for n in range(len(piece), 0, -1) if piece[:n] in self._ids), 0)
+            ids, piece = ([*ids, self._ids[piece[:size]]], piece[size:]) if size else ([], b"")
+        return np.array(ids, np.int32)
+
+    @functools.cached_property
+    def lacks_leading_space(self) -> NDArray[np.bool_]:
+        return np.array([not token.startswith(b" ") for token in self.tokens])
+
+    @functools.cached_property
+    def can_misspell(self) -> bool:
+        """Whether its tokens can make bytes that are not UTF-8, though its corpus was."""
+        return self.settings.is_utf8 and None in map(as_text, self.tokens)
 
     @functools.cached_property
     def opening_token(self) -> int:

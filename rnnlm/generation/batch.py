@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from rnnlm.generation.engine import Engine, most_rows
-from rnnlm.generation.stream import Context, Stream
+from rnnlm.generation.stream import Stream
 from rnnlm.kernels.choice import FREE
 
 # Multiply-adds in one run: a few milliseconds, after which text is shown and streams can join.
@@ -64,14 +64,14 @@ class Batch:
         steps = int(min(choices.steps, affordable, needed, *(s.steps_ahead for s in streams)))
 
         choices.forced[:steps, :rows], choices.boosts[:steps, :rows] = FREE, 0
-        choices.tokens[0, :rows] = [stream.context.last for stream in streams]
+        choices.tokens[0, :rows] = [stream.last for stream in streams]
         for row, stream in enumerate(streams):
             stream.prepare(choices, row, steps)
-        states = np.array([stream.context.state for stream in streams])
+        states = np.array([stream.state for stream in streams])
         writer.run(states, steps, repeatably=any(stream.is_seeded for stream in streams))
 
         tokens = choices.tokens[: steps + 1, :rows].T.tolist()
         counts = [stream.accept(ids[1:]) for stream, ids in zip(streams, tokens, strict=True)]
         states = writer.states_after(counts)
         for stream, state, ids, count in zip(streams, states, tokens, counts, strict=True):
-            stream.context = Context(state.copy(), ids[count])
+            stream.state, stream.last = state.copy(), ids[count]

@@ -9,11 +9,11 @@ from rnnlm.checkpoint import Layer
 from rnnlm.corpus.tokens import Ids
 from rnnlm.generation.engine import Scores, State, flattened, most_rows, unflattened, zero_state
 from rnnlm.kernels import driver, tokens
-from rnnlm.kernels.buffers import Floats
+from rnnlm.kernels.buffers import Floats, constant
 from rnnlm.kernels.cells import CELLS
-from rnnlm.kernels.cells.base import Arrays, constant
+from rnnlm.kernels.cells.base import Arrays, Input
 from rnnlm.kernels.choice import Choices
-from rnnlm.kernels.inputs import Dense, Input, Lookup
+from rnnlm.kernels.inputs import Dense, Lookup
 from rnnlm.kernels.output import MAX_LOGITS
 from rnnlm.kernels.plan import Plan
 

@@ -2,8 +2,10 @@
 
 import functools
 import itertools
+import operator
 import os
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -20,7 +22,7 @@ from rnnlm.generation.engine import Engine, flattened, open_engine, zero_state
 from rnnlm.generation.phrases import BadWords, Stops
 from rnnlm.generation.scoring import Score
 from rnnlm.generation.settings import Sampling, Settings
-from rnnlm.generation.stream import Context, Rules, Stream
+from rnnlm.generation.stream import TAIL_BYTES, Context, Rules, Stream
 
 if TYPE_CHECKING:
     from rnnlm.nn.model import LanguageModel
@@ -65,19 +67,24 @@ class Model:
     ) -> Iterator[str]:  # fmt: skip
         """`count` texts that follow the prompt, made side by side.
 
-        `novel` names a file or folder in that `encoding`. Samples that stand in it are replaced.
+        `novel` names a file or folder in that `encoding`. Copies and repeats are replaced.
         """
         sampling = _sampling(settings)
+        if not 0 <= operator.index(count) <= sys.maxsize:
+            raise UserError(f"cannot write {count} samples")
         if not (sampling.length or sampling.stop):
             raise UserError("with --length 0 the first sample never ends; add --stop")
         streams = self._streams(prompt, sampling)
+
+        def draw(many: int) -> Iterator[str]:
+            return (s.take() for s in Batch(self.engine).finish(itertools.islice(streams, many)))
+
         if novel is None:
-            return (s.take() for s in Batch(self.engine).finish(itertools.islice(streams, count)))
+            return draw(count)
         known = KnownText(
             os.fspath(novel), self.vocabulary.settings, encoding, by_line="\n" in sampling.stop
         )
-        samples = (stream.take() for stream in Batch(self.engine).finish(streams))
-        return itertools.islice(_novel(self.clean(prompt, "the prompt"), samples, known), count)
+        return _novel(count, self.clean(prompt, "the prompt"), draw, known)
 
     def score(self, text: str) -> Score:
         """How well the model predicts every token of the text but the first."""
@@ -104,6 +111,8 @@ class Model:
 
     def clean(self, text: str, name: str) -> str:
         """With the line ends and accents that the corpus was given."""
+        if not isinstance(text, str):
+            raise TypeError(f"{name} must be a str, not {type(text).__name__}")
         return texts.of_string(text, name, self.vocabulary.settings)
 
     def encode(self, text: str, name: str = "the text", skip_unknown: bool = False) -> Ids:
@@ -116,23 +125,26 @@ class Model:
         """After these tokens from a zero state or, with none, as if after a newline."""
         state = zero_state(self.engine.layers, 1)
         if ids is None or not len(ids):
-            return Context(flattened(state)[0], self.vocabulary.opening_token)
+            ids = np.array([self.vocabulary.opening_token], np.int32)
         if len(ids) > 1:
             state = self.engine.score(ids[:-1, None], ids[1:, None], state).state
-        return Context(flattened(state)[0], int(ids[-1]))
+        tail = b"".join(self.vocabulary.tokens[index] for index in ids[-TAIL_BYTES:])
+        return Context(flattened(state)[0], int(ids[-1]), tail[-TAIL_BYTES:])
 
     def rules(self, sampling: Sampling) -> Rules:
+        # Bytes that make no character decode as U+FFFD, so barring that keeps the text valid.
+        words = sampling.bad_words + ("\ufffd",) * self.vocabulary.can_misspell
         stops = self._stops(sampling.stop) if sampling.stop else None
-        bad_words = self._bad_words(sampling.bad_words) if sampling.bad_words else None
-        return Rules(sampling, stops, bad_words)
+        return Rules(sampling, stops, self._bad_words(words) if words else None)
 
     def _streams(self, prompt: str, sampling: Sampling) -> Iterator[Stream]:
         if sampling.softlength_max and not sampling.stop:
             raise UserError("--softlength-max makes a stop likelier; name one with --stop")
         rules, ids = self.rules(sampling), self.encode(prompt, "the prompt")
-        context, before = self.start(ids), texts.to_bytes(self.clean(prompt, "the prompt"))
+        shared = max(len(ids) - bool(self.vocabulary.tokenizer), 1)  # a stream may redo the last
+        context = self.start(ids[:shared])
         return (
-            Stream(self.vocabulary, context, rules, number=number, prompt=before)
+            Stream(self.vocabulary, context, rules, feed=ids[shared:], number=number)
             for number in itertools.count()
         )
 
@@ -155,17 +167,24 @@ def _is_unicode(text: str) -> bool:
 
 def _sampling(settings: Settings) -> Sampling:
     values: dict[str, Any] = dict(settings)
+    if unknown := values.keys() - Settings.__annotations__.keys():
+        raise TypeError(f"{min(unknown)!r} is not one of {', '.join(Settings.__annotations__)}")
     return Sampling(**values)
 
 
-def _novel(prompt: str, samples: Iterable[str], known: KnownText) -> Iterator[str]:
+def _novel(
+    count: int, prompt: str, draw: Callable[[int], Iterator[str]], known: KnownText
+) -> Iterator[str]:
     copies = 0
-    for sample in samples:
-        copies = copies + 1 if prompt + sample in known else 0
-        if not copies:
-            yield sample
-        elif copies >= _MOST_COPIES_IN_A_ROW:
-            raise UserError(
-                f"{copies:,} samples in a row stand in {known.name}; raise --temperature, "
-                "or use an earlier checkpoint"
-            )
+    while count:
+        for sample in draw(max(count, copies)):
+            copies = 0 if known.add(prompt + sample) else copies + 1
+            if copies >= _MOST_COPIES_IN_A_ROW:
+                raise UserError(
+                    f"{copies:,} samples in a row stand in {known.name} or were repeats; raise "
+                    "--temperature, or use an earlier checkpoint"
+                )
+            if not copies:
+                yield sample
+                if not (count := count - 1):
+                    return

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from rnnlm.errors import UserError
-from rnnlm.limits import MAX_BAD_WORDS, MAX_PHRASE, MAX_STOPS
+from rnnlm.limits import MAX_BAD_CHARACTERS, MAX_PHRASE, MAX_STOPS
 from rnnlm.options import NOT_NEGATIVE, SEED, SHARE, Options, Rule, option
 
 _PHRASE = Rule(lambda text: 0 < len(text) <= MAX_PHRASE, f"from 1 to {MAX_PHRASE} characters long")
@@ -45,8 +45,8 @@ class Sampling(Options):
         super().__post_init__()
         if len(self.stop) > MAX_STOPS:
             raise UserError(f"--stop has more than the limit of {MAX_STOPS} texts")
-        if len(self.bad_words) > MAX_BAD_WORDS:
-            raise UserError(f"--bad-words has more than the limit of {MAX_BAD_WORDS:,} words")
+        if sum(map(len, self.bad_words)) > MAX_BAD_CHARACTERS:
+            raise UserError(f"--bad-words is over the limit of {MAX_BAD_CHARACTERS:,} characters")
 
 
 class Settings(TypedDict, total=False):

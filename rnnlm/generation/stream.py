@@ -15,23 +15,26 @@ import numpy as np
 
 from rnnlm.corpus.tokens import Ids
 from rnnlm.corpus.vocabulary import Vocabulary
-from rnnlm.generation.phrases import BadWords, Stops
+from rnnlm.generation.phrases import BadWords, Flags, Stops
 from rnnlm.generation.settings import Sampling
 from rnnlm.kernels.buffers import Floats
 from rnnlm.kernels.choice import Choices
+from rnnlm.limits import MAX_PHRASE
 
 # Below this, 1 / temperature is past the range of float32; above the other, it rounds to 0.
 _COLDEST, _HOTTEST = 1e-30, 1e30
 _FEWEST_AHEAD = 8
 _DRAWS_AT_ONCE = 128
+TAIL_BYTES = 4 * MAX_PHRASE
 _NOTHING: Ids = np.zeros(0, np.int32)
 
 
 class Context(NamedTuple):
-    """All that a model remembers of a text: its last token, and the state before that token."""
+    """All that is remembered of a text."""
 
-    state: Floats
+    state: Floats  # from before the last token
     last: int
+    tail: bytes  # its end, in which a bad word may have begun
 
 
 class Rules(NamedTuple):
@@ -43,19 +46,19 @@ class Rules(NamedTuple):
 class Stream:
     """Reads `feed`, then writes by the `rules`, if it has any.
 
-    `number` sets it apart from others with the same seed. A bad word may begin in `prompt`.
+    `number` sets it apart from others with the same seed.
     """
 
     def __init__(
         self, vocabulary: Vocabulary, context: Context, rules: Rules | None, *,
-        feed: Ids = _NOTHING, number: int = 0, prompt: bytes = b"",
+        feed: Ids = _NOTHING, number: int = 0,
     ) -> None:  # fmt: skip
-        self.context, self.written = context, 0
+        self.state, self.last, self._tail = context
+        self.written, self.is_seeded = 0, False
         self.ending = b""  # the stop that ended it
-        self._tokens, self._decoder, self._feed = vocabulary.tokens, vocabulary.decoder(), feed
+        self._vocabulary, self._decoder, self._feed = vocabulary, vocabulary.decoder(), feed
         self._text = bytearray()
         self._left: float = 0
-        self.is_seeded = False
         if rules is None:
             return
         sampling, self._stops, self._bad_words = rules
@@ -67,9 +70,17 @@ class Stream:
         sharpness = math.inf if heat < _COLDEST else 1 / min(heat, _HOTTEST)
         self._filters = sharpness, top_k, sampling.top_p, sampling.min_p
         self._begun = b""  # held back, since it may become a stop
-        self._tail = self._bad_words.tail(prompt) if self._bad_words else b""
-        self._is_retrying = False
-        self._kept_in_a_row = 0
+        self._is_retrying, self._kept_in_a_row = False, 0
+        # Subwords carry their leading space, so a model has hardly seen a word follow a lone one.
+        # The first token that is written takes the place of that space, and must start with one.
+        self._owes_space = bool(
+            vocabulary.tokenizer and len(feed) and vocabulary.tokens[feed[-1]] == b" "
+        )
+        self._feed = feed[: len(feed) - self._owes_space]
+
+    @property
+    def context(self) -> Context:
+        return Context(self.state, self.last, self._tail)
 
     @property
     def steps_left(self) -> float:
@@ -98,9 +109,9 @@ class Stream:
             more = self._random.random(max(steps, _DRAWS_AT_ONCE), np.float32)
             self._draws = np.concatenate([self._draws, more])
         choices.draws[:steps, row] = self._draws[:steps]
-        choices.filters[row] = *self._filters, self._is_retrying
-        if self._is_retrying and self._bad_words:
-            choices.barred[row] = np.where(self._bad_words.barred(self._tail), -np.inf, 0)
+        choices.filters[row] = *self._filters, self._is_retrying or self._owes_space
+        if self._is_retrying or self._owes_space:
+            choices.barred[row] = np.where(self._barred(), -np.inf, 0)
         if self._stops and self._unboosted() < steps:
             over = np.arange(steps) + self.written - self._sampling.softlength_max
             choices.boosts[:steps, row] = over.clip(0) * self._sampling.softlength_mult
@@ -108,31 +119,42 @@ class Stream:
 
     def accept(self, ids: list[int]) -> int:
         """Take in the tokens of a run, and return how many of them stand."""
+        tokens = self._vocabulary.tokens
+        pieces = [tokens[index] for index in ids[: int(min(self.steps_left, len(ids)))]]
         if len(self._feed):
-            count = min(len(ids), len(self._feed))
-            self._feed = self._feed[count:]
-            return count
-        pieces = [self._tokens[index] for index in ids[: int(min(self._left, len(ids)))]]
-        if self._stops:
-            del pieces[self._count_until_stop(self._stops, pieces) :]
-        is_rejected = False
-        if self._bad_words:
-            clean = self._bad_words.clean_count(self._tail, pieces)
-            is_rejected, pieces = clean < len(pieces), pieces[:clean]
-            self._tail = self._bad_words.tail(self._tail + b"".join(pieces))
-        # A retry fails only if every token is barred.
-        is_stuck = self._is_retrying and not pieces
-        self._is_retrying = is_rejected
-        self._kept_in_a_row = 0 if is_rejected else self._kept_in_a_row + len(pieces)
-        self._draws = self._draws[len(pieces) + is_rejected :]
-        self.written += len(pieces)
-        self._left = 0 if is_stuck else self._left - len(pieces)
-        self._write(self._begun + b"".join(pieces))
+            self._feed = self._feed[len(pieces) :]
+        else:
+            pieces = self._keep(pieces)
+        self._tail = (self._tail + b"".join(pieces))[-TAIL_BYTES:]
         return len(pieces)
+
+    def _keep(self, pieces: list[bytes]) -> list[bytes]:
+        shown = [pieces[0][self._owes_space :], *pieces[1:]]
+        count = valid = self._count_until_stop(self._stops, shown) if self._stops else len(pieces)
+        if self._bad_words:
+            count = self._bad_words.clean_count(self._tail, pieces[:valid])
+        is_stuck = self._is_retrying and not count  # a retry fails only if every token is barred
+        self._is_retrying = count < valid
+        self._owes_space &= not count
+        self._kept_in_a_row = 0 if self._is_retrying else self._kept_in_a_row + count
+        self._draws = self._draws[count + self._is_retrying :]
+        self.written += count
+        self._left = 0 if is_stuck else self._left - count
+        if excess := self._write(self._begun + b"".join(shown[:count])):
+            # The stop ended inside a token. The state must not hold text that nobody is shown.
+            self._feed = self._vocabulary.spelling_of(pieces[count - 1][:-excess])
+            count -= bool(len(self._feed))
+        return pieces[:count]
+
+    def _barred(self) -> Flags:
+        barred = self._vocabulary.lacks_leading_space & self._owes_space
+        if self._bad_words and self._is_retrying:
+            barred |= self._bad_words.barred(self._tail)
+        return barred
 
     def _unboosted(self) -> float:
         """How many more tokens are chosen before the soft limit acts."""
-        limit = self._sampling.softlength_max
+        limit = self._sampling.softlength_max if self._sampling.softlength_mult else 0
         return max(limit + 1 - self.written, 0) if limit else math.inf
 
     def _count_until_stop(self, stops: Stops, pieces: Sequence[bytes]) -> int:
@@ -149,9 +171,13 @@ class Stream:
                 return index
         return count
 
-    def _write(self, data: bytes) -> None:
+    def _write(self, data: bytes) -> int:
+        """Returns the number of bytes after the stop, if there is one."""
         if self._stops and (found := self._stops.find(data)):
             end, start = found
-            self.ending, self._left, data = data[start:end], 0, data[:start]
+            self.ending, self._left = data[start:end], 0
+            self._text += data[:start]
+            return len(data) - end
         self._begun = self._stops.begun(data) if self._stops and self._left else b""
         self._text += data[: len(data) - len(self._begun)]
+        return 0

@@ -5,9 +5,12 @@ would fault on first touch, which costs about as much as the arithmetic.
 """
 
 import collections
+import functools
 import math
+import mmap
 import threading
 import weakref
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +18,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 
 _ALIGNMENT = 64
+_SMALLEST_MAPPING = 1 << 18
 # An idle block is freed once this many others have been newly allocated without it being wanted.
 _PATIENCE = 48
 
@@ -36,9 +40,12 @@ class _Pool:
                 return self._idle[size].pop()[1]
             self._allocations += 1
             self._free_stale()
-        raw = np.empty(size + _ALIGNMENT, np.uint8)
-        start = -raw.ctypes.data % _ALIGNMENT
-        return raw[start : start + size].data
+        return _allocate(size)
+
+    def clear(self) -> None:
+        with self._lock:
+            self.returned.clear()
+            self._idle.clear()
 
     def _free_stale(self) -> None:
         for size, blocks in list(self._idle.items()):
@@ -47,7 +54,7 @@ class _Pool:
                 del self._idle[size]
 
 
-_pool = _Pool()
+_pool, _scratch = _Pool(), threading.local()
 
 
 def empty(*shape: int) -> Floats:
@@ -58,13 +65,40 @@ def empty(*shape: int) -> Floats:
     return owner.reshape(shape)
 
 
-def zeros(*shape: int) -> Floats:
-    array = empty(*shape)
-    array.fill(0)
-    return array
+@functools.cache
+def constant(value: float, width: int) -> Floats:
+    """It lasts for ever, so a tape may hold its address."""
+    return np.full(width, value, np.float32)
 
 
-def copy(source: Floats) -> Floats:
-    array = empty(*source.shape)
-    array[...] = source
-    return array
+def scratch(purpose: str, size: int) -> int:
+    """The address of so many bytes, which are this thread's until it asks for them again."""
+    blocks = vars(_scratch)
+    if purpose not in blocks or len(blocks[purpose][0]) < size:
+        blocks.pop(purpose, None)
+        block = _allocate(max(size, 1))
+        blocks[purpose] = block, address(np.frombuffer(block, np.uint8))
+    return int(blocks[purpose][1])
+
+
+def release() -> None:
+    """Give idle memory back to the system, before work that needs other sizes."""
+    vars(_scratch).clear()
+    _pool.clear()
+
+
+def address(array: NDArray[Any]) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def aligned(sizes: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(sizes + -sizes % _ALIGNMENT)
+
+
+def _allocate(size: int) -> memoryview:
+    # The C library would keep a freed block for itself, where a mapping goes straight back.
+    if size >= _SMALLEST_MAPPING:
+        return memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -address(raw) % _ALIGNMENT
+    return raw[start : start + size].data

@@ -5,27 +5,53 @@ row stride (in bytes) for each operand. Its kernel is called as
 `kernel(operation, step, first_row, rows, first_column, columns, workspace)`.
 """
 
+import ctypes
+import functools
+import os
 import threading
+from typing import NamedTuple
 
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnlm.kernels import buffers, jit
-from rnnlm.kernels.machine import NO_DENORMALS, call_address, longs_at, swap_float_mode
+from rnnlm.kernels import buffers, jit, machine
+from rnnlm.kernels.machine import NO_DENORMALS, call_address, longs_at
 from rnnlm.kernels.target import PANEL
+
+Table = NDArray[np.int64]
 
 KERNEL, COLUMNS, DEPTH, IS_HEAVY, MULTIPLY, IS_BF16, OPERANDS = range(7)
 MAX_OPERANDS = 18
 FIELDS = OPERANDS + 3 * MAX_OPERANDS
-_OPERATION_BYTES = 8 * FIELDS
+OPERATION_BYTES = 8 * FIELDS
 
 # Rows that go through the whole sequence together: few enough to stay in the cache.
 ROW_BLOCK = 96
 WORKSPACE_BYTES = 1 << 20
 
+# Each part of the work has two counters, far enough apart that cores fetch them separately.
+_CLAIMED, _DONE, _COUNTER_BYTES = 0, 128, 256
+_SPINS_BEFORE_STEALING, _SPINS_BEFORE_YIELDING = 100, 2000
+
 # Numba's fallback thread pool aborts if two threads enter it at once.
 _pool_lock = threading.Lock()
+
+
+class Job(NamedTuple):
+    """Operations to run in order at each step. Threads share the rows or the columns, not both."""
+
+    operations: int
+    first_step: int
+    steps: int
+    direction: int
+    rows: int
+    row_parts: int
+    column_parts: int
+    table: int  # its address
+
+
+_JOB_BYTES = 8 * len(Job._fields)
 
 
 @jit.helper
@@ -35,75 +61,103 @@ def operand(operation: int, number: int, step: int, row: int) -> tuple[int, int]
     return fields[0] + step * fields[1] + row * fields[2], fields[2]
 
 
-def _sweep(
-    table: int, count: int, first_step: int, steps: int, direction: int, rows: int,
-    row_parts: int, column_parts: int, part: int, workspaces: int,
-) -> None:  # fmt: skip
-    """One thread's share of the rows, or of the columns."""
-    mode = swap_float_mode(NO_DENORMALS)
-    workspace = workspaces + part * WORKSPACE_BYTES
-    row_part, column_part = part % row_parts, part % column_parts
-    row, last_row = rows * row_part // row_parts, rows * (row_part + 1) // row_parts
-    blocks = (last_row - row + ROW_BLOCK - 1) // ROW_BLOCK
-    for blocks_left in range(blocks, 0, -1):
+@jit.helper
+def _sweep(job: Job, part: int, workspace: int) -> None:
+    """One part of the rows, or of the columns."""
+    row_part, column_part = (part, 0) if job.row_parts > 1 else (0, part)
+    row = job.rows * row_part // job.row_parts
+    last_row = job.rows * (row_part + 1) // job.row_parts
+    for blocks_left in range((last_row - row + ROW_BLOCK - 1) // ROW_BLOCK, 0, -1):
         block = (last_row - row) // blocks_left
-        for index in range(steps):
-            step = first_step + index * direction
-            for number in range(count):
-                operation = table + number * _OPERATION_BYTES
+        for index in range(job.steps):
+            step = job.first_step + index * job.direction
+            for number in range(job.operations):
+                operation = job.table + number * OPERATION_BYTES
                 fields = longs_at(operation)
                 column, end = 0, fields[COLUMNS]
-                if column_parts > 1:
+                if job.column_parts > 1:
                     panels = (end + PANEL - 1) // PANEL
-                    column = panels * column_part // column_parts * PANEL
-                    end = min(end, panels * (column_part + 1) // column_parts * PANEL)
+                    column = panels * column_part // job.column_parts * PANEL
+                    end = min(end, panels * (column_part + 1) // job.column_parts * PANEL)
                 if end > column:
-                    call_address(
-                        fields[KERNEL],
-                        (operation, step, row, block, column, end - column, workspace),
-                    )
+                    arguments = operation, step, row, block, column, end - column, workspace
+                    call_address(fields[KERNEL], arguments)
         row += block
-    swap_float_mode(mode)
 
 
-def _share(
-    sweep: int, table: int, count: int, first_step: int, steps: int, direction: int, rows: int,
-    row_parts: int, column_parts: int, workspaces: int,
-) -> None:  # fmt: skip
-    """Threads that share rows never wait for each other. Sharing columns, they meet every time."""
-    span, group = (steps, count) if column_parts == 1 else (1, 1)
-    for index in range(0, steps, span):
-        step = first_step + index * direction
-        for number in range(0, count, group):
-            start = table + number * _OPERATION_BYTES
-            if column_parts > 1 and not longs_at(start)[IS_HEAVY]:
-                call_address(sweep, (start, 1, step, 1, direction, rows, 1, 1, 0, workspaces))
-                continue
-            for part in numba.prange(row_parts * column_parts):
-                call_address(sweep, (
-                    start, group, step, span, direction, rows,
-                    row_parts, column_parts, np.int64(part), workspaces,
-                ))  # fmt: skip
+@jit.helper
+def _share(job: Job, ticket: int, thread: int, counters: int, workspace: int, rest: int) -> None:
+    """Return when all parts are done. Tickets rise, so counters never need a reset.
+
+    A thread does its own part, and any whose thread is late. So none depends on another's running.
+    """
+    parts = job.row_parts * job.column_parts
+    for turn in range(parts):
+        part, spins = (thread + turn) % parts, 0
+        counter = counters + part * _COUNTER_BYTES
+        while machine.acquire(counter + _DONE) < ticket:
+            may_take = part == thread or spins == _SPINS_BEFORE_STEALING
+            if may_take and machine.raise_to(counter + _CLAIMED, ticket) < ticket:
+                _sweep(job, part, workspace)
+                machine.release(counter + _DONE, ticket)
+            elif rest and spins > _SPINS_BEFORE_YIELDING:
+                call_address(rest, (part,))
+            else:
+                machine.pause()
+            spins += 1
+
+
+def _work(jobs: int, count: int, thread: int, counters: int, workspaces: int, rest: int) -> None:
+    """Threads that share rows meet after a job. Sharing columns, they meet after each operation."""
+    mode, ticket = machine.swap_float_mode(NO_DENORMALS), 0
+    workspace = workspaces + thread * WORKSPACE_BYTES
+    for number in range(count):
+        at = longs_at(jobs + number * _JOB_BYTES)
+        job = Job(at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7])
+        steps, operations = (job.steps, job.operations) if job.column_parts == 1 else (1, 1)
+        for index in range(0, job.steps, steps):
+            step = job.first_step + index * job.direction
+            for first in range(0, job.operations, operations):
+                table = job.table + first * OPERATION_BYTES
+                parts = job.column_parts if longs_at(table)[IS_HEAVY] else 1
+                piece = Job(
+                    operations, step, steps, job.direction, job.rows, job.row_parts, parts, table
+                )
+                ticket += 1
+                _share(piece, ticket, thread, counters, workspace, rest)
+    machine.swap_float_mode(mode)
+
+
+def _work_together(
+    work: int, jobs: int, count: int, threads: int, counters: int, workspaces: int, rest: int
+) -> None:
+    for thread in numba.prange(threads):
+        call_address(work, (jobs, count, np.int64(thread), counters, workspaces, rest))
 
 
 def available_threads() -> int:
     return int(numba.config.NUMBA_NUM_THREADS)
 
 
-def run(
-    table: NDArray[np.int64], steps: int, rows: int, *,
-    first: int = 0, reverse: bool = False, row_parts: int = 1, column_parts: int = 1,
-) -> None:  # fmt: skip
-    """Run the operations in order at each step. Threads share the rows or the columns, not both."""
-    parts = row_parts * column_parts
-    workspaces = buffers.empty(parts, WORKSPACE_BYTES // 4)
-    time = (steps - 1, steps, -1) if reverse else (first, steps, 1)
-    job = table.ctypes.data, len(table), *time, rows, row_parts, column_parts
-    sweep = jit.native(_sweep)
-    if parts == 1:
-        sweep.ctypes(*job, 0, workspaces.ctypes.data)
+def run(jobs: Table, parts: int) -> None:
+    """Run the rows of `jobs` in order. None has more than `parts` parts."""
+    threads = min(parts, available_threads())
+    workspaces = buffers.scratch("workspaces", threads * WORKSPACE_BYTES)
+    counters = np.zeros(parts * _COUNTER_BYTES, np.uint8)
+    work, listed = jit.native(_work), (buffers.address(jobs), len(jobs))
+    shared = buffers.address(counters), workspaces, _give_way()
+    if threads == 1:
+        work.ctypes(*listed, 0, *shared)
         return
-    share = jit.threaded(_share)
+    together = jit.threaded(_work_together)
     with _pool_lock:
-        numba.set_num_threads(min(parts, available_threads()))
-        share(sweep.address, *job, workspaces.ctypes.data)
+        numba.set_num_threads(threads)
+        together(work.address, *listed, threads, *shared)
+
+
+@functools.cache
+def _give_way() -> int:
+    """The address of the system's call that lets another thread have this core, or 0."""
+    if not hasattr(os, "sched_yield"):
+        return 0
+    return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0

@@ -1,4 +1,4 @@
-"""What kernels need and Numba's Python lacks: raw memory, calls by address, the float mode."""
+"""What kernels need and Numba lacks: raw memory, calls by address, counters, float mode."""
 
 import functools
 import inspect
@@ -78,3 +78,30 @@ def swap_float_mode(builder: Any, mode: Any) -> Any:
     builder.store(builder.trunc(mode, INT32), slot)
     call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
     return builder.zext(previous, INT64)
+
+
+def _counter(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, INT64.as_pointer())
+
+
+@instructions(types.int64)
+def acquire(builder: Any, address: Any) -> Any:
+    """Read a counter, and see all that was written before it was released."""
+    return builder.load_atomic(_counter(builder, address), "acquire", 8)
+
+
+@instructions(types.void)
+def release(builder: Any, address: Any, value: Any) -> None:
+    builder.store_atomic(value, _counter(builder, address), "release", 8)
+
+
+@instructions(types.int64)
+def raise_to(builder: Any, address: Any, value: Any) -> Any:
+    """Make a counter at least `value` in one step, and return what it was."""
+    return builder.atomic_rmw("max", _counter(builder, address), value, "monotonic")
+
+
+@instructions(types.void)
+def pause(builder: Any) -> None:
+    if IS_X86:
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType())

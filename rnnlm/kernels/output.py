@@ -1,51 +1,34 @@
 """The output layer, its loss and their gradients in one pass, a block of logits at a time."""
 
-from typing import NamedTuple
+import functools
 
-import numpy as np
-
-from rnnlm.corpus.tokens import Ids
-from rnnlm.kernels import buffers, tokens
+from rnnlm.kernels import tokens
 from rnnlm.kernels.buffers import Floats
-from rnnlm.kernels.plan import Plan
+from rnnlm.kernels.inputs import Dense
+from rnnlm.kernels.plan import TOKENS_A_CHUNK, Plan
+from rnnlm.kernels.tape import Tape
 
 MAX_LOGITS = 1 << 24
 
 
-class Loss(NamedTuple):
-    value: float
-    accuracy: float
-    d_input: Floats
-    d_weight: Floats
-    d_bias: Floats
+@functools.lru_cache(16)
+def weighted_loss(count: int, width: int, size: int, threads: int, bf16: bool) -> Tape:
+    """From x, the weight, the bias, the targets and their shares of the loss.
 
+    To each token's cross-entropy and hit, and the gradients of x, the weight and the bias.
+    """
 
-def weighted_loss(
-    x: Floats, weight: Floats, bias: Floats, targets: Ids, shares: Floats, threads: int, bf16: bool
-) -> Loss:
-    """The sum of each row's cross-entropy times its share."""
-    count, (size, width) = len(x), weight.shape
-    blocks = -(-count * size // MAX_LOGITS)
-    rows = -(-count // blocks)
-    plan = Plan(1, rows, threads=threads, bf16=bf16)
-    block_x, block_d_x, logits = plan.sequence(width), plan.sequence(width), plan.sequence(size)
-    block_shares, losses, hits = (plan.sequence(1) for _ in range(3))
-    block_targets = np.zeros((1, rows, 1), np.int32)
-    d_x, d_weight, d_bias = buffers.empty(*x.shape), buffers.zeros(width, size), buffers.zeros(size)
+    def record(
+        x: Floats, weight: Floats, bias: Floats, targets: Floats, shares: Floats
+    ) -> list[Floats]:
+        chunk = min(TOKENS_A_CHUNK, MAX_LOGITS // size)
+        plan, source = Plan(count, 1, threads=threads, bf16=bf16, chunk=chunk), Dense(x)
+        logits, losses, hits = plan.passing(size), plan.sequence(1), plan.sequence(1)
+        d_weight, d_bias = plan.zeros(size, width), plan.zeros(size)
+        source.project(plan, logits, weight.T, bias)
+        plan.apply(tokens.score, [logits, targets, shares], [losses, hits])
+        d_x = source.finish_backward(plan, logits, weight.T, d_weight.T, d_bias)
+        return [losses[:, 0, 0], hits[:, 0, 0], d_x[:, 0], d_weight, d_bias]
 
-    plan.product(logits, block_x, weight.T, bias)
-    plan.apply(tokens.score, [logits, block_targets, block_shares], [losses, hits])
-    plan.product(block_d_x, logits, weight)
-    plan.weight_gradient(d_weight, block_x, logits, d_bias)
-
-    total = accuracy = 0.0
-    for start in range(0, count, rows):
-        part, used = slice(start, start + rows), min(rows, count - start)
-        block_x[0, :used], block_targets[0, :used, 0] = x[part], targets[part]
-        block_shares[0, :used, 0], block_shares[0, used:] = shares[part], 0
-        plan.run()
-        d_x[part] = block_d_x[0, :used]
-        with np.errstate(invalid="ignore"):
-            total += float((losses.astype(np.float64) * block_shares).sum())
-        accuracy += float((hits * block_shares).sum())
-    return Loss(total, accuracy, d_x, d_weight.T, d_bias)
+    by_token = count, 1, 1
+    return Tape(record, [(count, 1, width), (size, width), (size,), by_token, by_token])

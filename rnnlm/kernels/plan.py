@@ -1,107 +1,97 @@
-"""A plan records what to do at one time step, then runs it for the whole sequence.
-
-Operands are NumPy views. One of shape (steps, rows, width) moves along with the step; one of shape
-(rows, width) is the same memory at every step; one of shape (width,) is also the same for all rows.
-"""
+"""The CPU's plan: operations on NumPy views, and how threads share them. See `cells.base.Plan`."""
 
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rnnlm.corpus.tokens import Ids
-from rnnlm.kernels import buffers, driver, jit, products, tiles, tokens
+from rnnlm.kernels import buffers, jit, products, tape, tiles, tokens
 from rnnlm.kernels.buffers import Floats
-from rnnlm.kernels.pointwise import Kernel
+from rnnlm.kernels.formulas import Pointwise, Value
+from rnnlm.kernels.pointwise import Kernel, kernel_of
+from rnnlm.kernels.stages import EFFICIENT_ROWS, MOVE_COST, Operand, Operation, Stage
 from rnnlm.kernels.target import PANEL
 
-_Operand = NDArray[Any] | int
-
-# With fewer rows a thread, products wait for their weights instead of multiplying.
-_EFFICIENT_ROWS = 8
-# Multiply-adds that repay waking the other threads. Moving a float from memory costs about 16.
-_WORTH_SHARING = 1 << 20
-_MOVE_COST = 16
+# The backward pass alternates with the weight gradients, whose operands then stay in the cache.
+TOKENS_A_CHUNK = 768
 
 
-@dataclass(frozen=True)
-class _Operation:
-    fields: list[int]
-    cost: int
-    is_recurrent: bool
-
-
-@dataclass(frozen=True)
-class _Stage:
-    """Operations that run together."""
-
-    table: NDArray[np.int64]
-    cost: int
-    is_heavy: bool
-    is_stepwise: bool
-
-    @classmethod
-    def of(cls, operations: list[_Operation], is_stepwise: bool) -> "_Stage":
-        table, cost = _table(operations), sum(operation.cost for operation in operations)
-        return cls(table, cost, bool(table[:, driver.IS_HEAVY].any()), is_stepwise)
+@Pointwise
+def _add(one: Value, other: Value) -> tuple[Value, ...]:
+    return (one + other,)
 
 
 class Plan:
     """Operations on `rows` independent sequences of `steps` steps.
 
     With enough rows, each thread takes its own through every operation of a step, while they are in
-    its cache. With few, operations outside `recurrence()` run first or last, for all steps at once.
+    its cache. With few, operations outside `recurrence()` run apart, for many steps at once.
     `feedback` forbids that, for when a step's input is the output of the step before.
     """
 
     def __init__(
-        self, steps: int, rows: int, *, threads: int, bf16: bool = False,
-        saves: bool = False, reverse: bool = False, feedback: bool = False,
+        self, steps: int, rows: int, *, threads: int, bf16: bool = False, saves: bool = False,
+        reverse: bool = False, feedback: bool = False, chunk: int = TOKENS_A_CHUNK,
     ) -> None:  # fmt: skip
         self.steps, self.rows, self.threads, self.bf16 = steps, rows, threads, bf16
         self._saves, self._reverse = saves, reverse
-        self._is_fused = feedback or rows >= _EFFICIENT_ROWS * threads
-        self._multiply = jit.native(tiles.multiplier(bf16)).address
-        self._packing: list[_Operation] = []
-        self._each_step: list[_Operation] = []
-        self._gradients: list[_Operation] = []
-        self._stages: list[_Stage] | None = None
+        self._chunk = min(max(chunk // rows, 1), steps)
+        self._is_fused = feedback or rows >= EFFICIENT_ROWS * threads
+        self._packing: list[Operation] = []
+        self._each_step: list[Operation] = []
+        self._gradients: list[Operation] = []
+        self._stages: list[Stage] | None = None
+        self._passing: list[Floats] = []
         self._is_recurrent = False
-        self._operands: list[_Operand] = []  # keeps alive the memory behind the raw addresses
 
     def sequence(self, width: int) -> Floats:
-        """An array that keeps every step."""
-        return buffers.empty(self.steps, self.rows, width)
+        return tape.empty(self.steps, self.rows, width)
 
     def scratch(self, width: int) -> Floats:
-        """An array that need only last through one step."""
-        return buffers.empty(self.rows, width) if self._is_fused else self.sequence(width)
+        return tape.empty(self.rows, width) if self._is_fused else self.sequence(width)
 
     def saved(self, width: int) -> Floats:
-        """An array that the backward pass reads, if there is to be one."""
         return self.sequence(width) if self._saves else self.scratch(width)
 
+    def passing(self, width: int) -> Floats:
+        self._passing.append(tape.empty(self._chunk, self.rows, width))
+        return self._passing[-1]
+
     def history(self, initial: Floats) -> Floats:
-        """A state before each step, and after the last."""
-        states = buffers.empty(self.steps + 1, *initial.shape)
-        states[0] = initial
+        states = tape.empty(self.steps + 1, *initial.shape)
+        self._add_now(states[0], initial)
         return states
+
+    constant = staticmethod(buffers.constant)
+
+    def zeros(self, *shape: int) -> Floats:
+        array = tape.empty(*shape)
+        self._add_now(array.reshape(-1, shape[-1]), self.constant(0, shape[-1]))
+        return array
+
+    def added(self, one: Floats, other: Floats | None = None) -> Floats:
+        """With no `other`, a copy."""
+        total = tape.empty(*one.shape)
+        self._add_now(total, one, other)
+        return total
 
     @contextlib.contextmanager
     def recurrence(self) -> Iterator[None]:
-        """Marks the operations that need the previous step's results."""
         self._is_recurrent = True
         yield
         self._is_recurrent = False
 
-    def apply(self, kernel: Kernel, inputs: Sequence[_Operand], outputs: Sequence[Any]) -> None:
-        """Run a kernel that works row by row. Its first input gives the number of columns."""
+    def apply(
+        self, formula: Pointwise | Kernel, inputs: Sequence[Operand], outputs: Sequence[Any]
+    ) -> None:
+        """A kernel that works row by row will do too. The first input gives the columns."""
+        kernel = kernel_of(formula) if isinstance(formula, Pointwise) else formula
         columns = np.shape(inputs[0])[-1]
-        self._add_step(kernel, [*inputs, *outputs], columns, cost=columns * _MOVE_COST)
+        operands = [*inputs, *outputs]
+        self._each_step.append(self._operation(kernel, operands, columns, 0, columns * MOVE_COST))
 
     def look_up(self, out: Floats, table: Floats, ids: Ids) -> None:
         """out = table[ids]"""
@@ -110,111 +100,76 @@ class Plan:
     def product(
         self, out: Floats, left: Floats, weight: Floats, base: Floats | None = None
     ) -> None:
-        """out = base + left @ weight. The base may be `out` itself, a bias, or None for zero."""
         depth, columns = weight.shape
         if (left.shape[-1], out.shape[-1]) != weight.shape:
             raise ValueError(f"cannot multiply {left.shape} by {weight.shape} into {out.shape}")
         words = (depth + 1) // 2 if self.bf16 else depth
-        panels = buffers.empty(-(-columns // PANEL), words * PANEL)
-        is_plain = weight.strides[1] == weight.itemsize
+        panels = tape.empty(-(-columns // PANEL), words * PANEL)
         kernel, source = (
-            (products.pack, weight) if is_plain else (products.pack_transposed, weight.T)
+            (products.pack_transposed, weight.T)
+            if _is_transposed(weight)
+            else (products.pack, weight)
         )
-        cost = weight.size * _MOVE_COST
-        self._packing.append(self._operation(kernel, [panels, source], columns, depth, cost))
-        operands = [out, np.zeros(columns, np.float32) if base is None else base, left, panels]
-        self._add_step(products.product, operands, columns, depth, weight.size)
+        self._packing.append(self._operation(kernel, [panels, source], columns, depth, weight.size))
+        operands = [out, self.constant(0, columns) if base is None else base, left, panels]
+        operation = self._operation(products.product, operands, columns, depth, weight.size)
+        self._each_step.append(operation)
 
     def weight_gradient(
         self, out: Floats, left: Floats, right: Floats, sums: Floats | None = None
     ) -> None:
-        """At the end: out += left.T @ right, and sums += right, over all steps and rows."""
-        height, columns = out.shape
-        operands = [out, _flat(left), _flat(right), 0 if sums is None else sums, height]
-        self._add_gradient(products.weight_gradient, operands, columns, out.size)
+        both_sums: list[Operand] = [0, 0 if sums is None else sums]
+        if _is_transposed(out):
+            out, left, right, both_sums = out.T, right, left, both_sums[::-1]
+        operands = [out, left, right, *both_sums, *out.shape]
+        operation = self._operation(products.weight_gradient, operands, max(out.shape), 1, out.size)
+        self._gradients.append(operation)
 
     def look_up_gradient(self, table: Floats, ids: Ids, gradient: Floats) -> None:
-        """At the end: table[ids] += gradient."""
-        operands = [table, _flat(ids[..., None]), _flat(gradient)]
-        columns = table.shape[1]
-        self._add_gradient(tokens.look_up_gradient, operands, columns, columns * _MOVE_COST)
+        """table[ids] += gradient, over all steps and rows."""
+        operands, columns = [table, ids[..., None], gradient], table.shape[1]
+        operation = self._operation(
+            tokens.look_up_gradient, operands, columns, 1, columns * MOVE_COST
+        )
+        self._gradients.append(operation)
 
     def run(self, steps: int | None = None, rows: int | None = None, first: int = 0) -> None:
         """Run the plan, or some of its steps. Weights are read on the first run only.
 
-        A plan with `feedback` can also run only its first `rows`, or start at step `first`.
+        A plan with `feedback` can also run only its first `rows`.
         """
-        steps, rows = self.steps if steps is None else steps, rows or self.rows
-        self._run_by_columns(self._packing)
-        self._packing.clear()
+        steps, rows, runs = self.steps if steps is None else steps, rows or self.rows, []
         if self._stages is None:
             stages = itertools.groupby(self._each_step, lambda o: self._is_fused or o.is_recurrent)
-            self._stages = [_Stage.of(list(stage), is_stepwise) for is_stepwise, stage in stages]
-        for stage in self._stages:
-            self._run_stage(
-                stage, *((steps, rows) if stage.is_stepwise else (1, steps * rows)), first
-            )
-        self._run_by_columns(self._gradients)
+            self._stages = [self._stage(list(stage), is_stepwise) for is_stepwise, stage in stages]
+            runs += [self._stage(self._packing).once()] if self._packing else []
+        gradients = self._stage(self._gradients) if self._gradients else None
+        chunk = self._chunk if self._passing else steps
+        for start in range(first, first + steps, chunk)[:: -1 if self._reverse else 1]:
+            count = min(chunk, first + steps - start)
+            runs += [stage.over(start, count, rows, self._reverse) for stage in self._stages]
+            runs += [gradients.summing(start, count * rows)] if gradients else []
+        tape.submit(runs)
 
-    def _add_step(
-        self, kernel: Kernel, operands: Sequence[_Operand], columns: int, depth: int = 0,
-        cost: int = 0,
-    ) -> None:  # fmt: skip
-        self._each_step.append(self._operation(kernel, operands, columns, depth, cost))
+    def _stage(self, operations: list[Operation], is_stepwise: bool = False) -> Stage:
+        return Stage(operations, self._passing, self.threads, is_stepwise)
 
-    def _add_gradient(
-        self, kernel: Kernel, operands: Sequence[_Operand], columns: int, cost: int
-    ) -> None:
-        depth = self.steps * self.rows
-        self._gradients.append(self._operation(kernel, operands, columns, depth, cost * depth))
+    def _add_now(self, total: Floats, one: Floats, other: Floats | None = None) -> None:
+        plan = Plan(1, len(total) if total.ndim > 1 else 1, threads=self.threads)
+        plan.apply(
+            _add, [one, self.constant(0, one.shape[-1]) if other is None else other], [total]
+        )
+        plan.run()
 
     def _operation(
-        self, kernel: Kernel, operands: Sequence[_Operand], columns: int, depth: int, cost: int
-    ) -> _Operation:
-        # Only kernels with a depth can share their columns among threads.
-        weight = cost * _MOVE_COST if kernel is products.product else cost
-        is_heavy = depth > 0 and weight >= _WORTH_SHARING
-        fields = [jit.native(kernel).address, columns, depth, is_heavy, self._multiply, self.bf16]
-        for operand in operands:
-            fields += _describe(operand)
-        fields += [0] * (driver.FIELDS - len(fields))
-        self._operands += operands
-        return _Operation(fields, cost, self._is_recurrent)
-
-    def _run_stage(self, stage: _Stage, steps: int, rows: int, first: int) -> None:
-        row_parts = column_parts = 1
-        if rows < _EFFICIENT_ROWS * self.threads and stage.is_heavy:
-            column_parts = self.threads
-        elif steps * rows * stage.cost >= _WORTH_SHARING:
-            row_parts = min(self.threads, rows)
-        driver.run(
-            stage.table, steps, rows, first=first, reverse=self._reverse,
-            row_parts=row_parts, column_parts=column_parts,
+        self, kernel: Kernel, operands: Sequence[Operand], columns: int, depth: int, cost: int
+    ) -> Operation:
+        multiply = jit.native(tiles.multiplier(self.bf16)).address if depth else 0
+        return Operation(
+            jit.native(kernel).address, columns, depth, multiply, self.bf16, operands, cost,
+            self._is_recurrent,
         )  # fmt: skip
 
-    def _run_by_columns(self, operations: list[_Operation]) -> None:
-        if operations:
-            table = _table(operations)
-            parts = self.threads if table[:, driver.IS_HEAVY].any() else 1
-            driver.run(table, 1, 1, column_parts=parts)
 
-
-def _table(operations: list[_Operation]) -> NDArray[np.int64]:
-    return np.array([operation.fields for operation in operations], np.int64)
-
-
-def _flat(sequence: NDArray[Any]) -> NDArray[Any]:
-    """Steps and rows as one axis. A copy would be made before the values exist, so forbid it."""
-    return sequence.reshape(-1, sequence.shape[-1], copy=False)
-
-
-def _describe(operand: _Operand) -> tuple[int, int, int]:
-    """An operand's address, step stride and row stride."""
-    if isinstance(operand, int):
-        return operand, 0, 0
-    if operand.itemsize != 4 or (operand.strides[-1] != 4 and operand.shape[-1] > 1):
-        raise ValueError("an operand's rows must be contiguous 32-bit values")
-    by_step, by_row = (0, 0, *operand.strides[:-1])[-2:]
-    if operand.ndim == 3 and operand.shape[1] == 1:
-        by_row = by_step  # NumPy gives an axis of one any stride, and steps may be run as rows
-    return operand.ctypes.data, by_step, by_row
+def _is_transposed(matrix: Floats) -> bool:
+    return matrix.strides[1] != matrix.itemsize

@@ -1,6 +1,6 @@
-"""Turns a function of `Vector`s into a kernel that maps it over its operands."""
+"""Turns a formula into a CPU kernel that maps it over its operands."""
 
-import inspect
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,18 +8,18 @@ from numba import extending, types
 from numba.core import cgutils
 
 from rnnlm.kernels.driver import MAX_OPERANDS, OPERANDS
-from rnnlm.kernels.vectors import INT64, Lanes, Vector, along_row
+from rnnlm.kernels.formulas import Pointwise
+from rnnlm.kernels.vectors import INT64, Lanes, along_row
 
-Formula = Callable[..., tuple[Vector, ...]]
 Kernel = Callable[[int, int, int, int, int, int, int], None]
 
 # Kernels find their formula by name, since Numba cannot cache one that closes over a function.
-_formulas: dict[str, Formula] = {}
+_formulas: dict[str, Pointwise] = {}
 
 
-def pointwise(formula: Formula) -> Kernel:
-    """The kernel's operands are the formula's parameters, then its results. They may coincide."""
-    name = f"{formula.__module__.rpartition('.')[2]}_{formula.__name__}"
+@functools.cache
+def kernel_of(formula: Pointwise) -> Kernel:
+    name = formula.name
     _formulas[name] = formula
 
     def kernel(
@@ -40,9 +40,9 @@ def _map(_: Any, name: Any, arguments: Any) -> Any:
     return types.void(name, arguments), generate
 
 
-def _emit_map(builder: Any, formula: Formula, values: list[Any]) -> None:
+def _emit_map(builder: Any, formula: Pointwise, values: list[Any]) -> None:
     operation, step, first_row, last_row, first_column, last_column = values
-    inputs = len(inspect.signature(formula).parameters)
+    inputs = formula.inputs
     fields = builder.inttoptr(operation, INT64.as_pointer())
     # LLVM drops the loads for operands that the formula does not have.
     operands = [
@@ -56,7 +56,8 @@ def _emit_map(builder: Any, formula: Formula, values: list[Any]) -> None:
         ]
 
         def body(lanes: Lanes, column: Any) -> None:
-            results = formula(*(lanes.load(address, column) for address in addresses[:inputs]))
+            loaded = (lanes.load(address, column) for address in addresses[:inputs])
+            results: Any = formula.function(*loaded)
             for address, result in zip(addresses[inputs:], results, strict=False):
                 lanes.store(address, column, result)
 

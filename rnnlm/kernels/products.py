@@ -18,6 +18,8 @@ _GRADIENT_ROWS = 128
 _GRADIENT_COLUMNS = 384
 _TRANSPOSE_BLOCK = 64
 _ROWS_AHEAD = 6
+# One spare row, or all of a gradient's panels would compete for the same sets of the cache.
+_PANEL_STRIDE = (_GRADIENT_DEPTH + 1) * PANEL_BYTES
 
 _FLOAT_ONE = 0x3F800000
 _BFLOAT_ONES = 0x3F803F80
@@ -136,47 +138,55 @@ def product(
         base, base_stride = out, out_stride
 
 
+@jit.helper
+def _add_sums(multiply: int, one: int, total: int, packed: int, width: int, words: int) -> None:
+    """The sums of packed columns are their product with a row of ones."""
+    call_address(multiply, (total, 0, total, 0, one, 0, 0, packed, _PANEL_STRIDE, 1, width, words))
+
+
 def weight_gradient(
     operation: int, step: int, row: int, rows: int, column: int, columns: int, workspace: int
 ) -> None:
-    """Operands: out, left, right, sums, and the width of left in place of an address.
+    """Operands: out, left, right, the sums of each or 0, then the height and width of out.
 
-    out += left.T @ right, and sums += the column sums of right, unless its address is 0.
+    out += left.T @ right, and a side's sums += its columns' sums. Threads share out's longer side.
     """
     fields = longs_at(operation)
     depth, bf16, multiply = fields[DEPTH], fields[IS_BF16], fields[MULTIPLY]
     out, out_stride = operand(operation, 0, step, row)
     left, left_stride = operand(operation, 1, step, row)
     right, right_stride = operand(operation, 2, step, row)
-    sums, height = operand(operation, 3, step, row)[0], operand(operation, 4, step, row)[0]
+    left_sums, right_sums = operand(operation, 3, step, row)[0], operand(operation, 4, step, row)[0]
+    height, breadth = operand(operation, 5, step, row)[0], operand(operation, 6, step, row)[0]
+    share = column, column + columns
+    (top, bottom), (begin, end) = (
+        (share, (0, breadth)) if height > breadth else ((0, height), share)
+    )
 
-    # One spare row, or all the panels would compete for the same sets of the cache.
-    panel_stride = (_GRADIENT_DEPTH + 1) * PANEL_BYTES
     packed_left = workspace
-    packed_right = packed_left + _GRADIENT_ROWS // PANEL * panel_stride
-    one = packed_right + _GRADIENT_COLUMNS // PANEL * panel_stride
+    packed_right = packed_left + _GRADIENT_ROWS // PANEL * _PANEL_STRIDE
+    one = packed_right + _GRADIENT_COLUMNS // PANEL * _PANEL_STRIDE
     words_at(one)[0] = _BFLOAT_ONES if bf16 else _FLOAT_ONE
 
-    for first in range(column, column + columns, _GRADIENT_COLUMNS):
-        width = min(_GRADIENT_COLUMNS, column + columns - first)
+    for first in range(begin, end, _GRADIENT_COLUMNS):
+        width = min(_GRADIENT_COLUMNS, end - first)
         for start in range(0, depth, _GRADIENT_DEPTH):
             count = min(_GRADIENT_DEPTH, depth - start)
             words = (count + bf16) >> bf16
             source = right + start * right_stride + 4 * first
-            _pack_rows(packed_right, panel_stride, source, right_stride, count, width, bf16)
-            if sums:
-                total = sums + 4 * first
-                call_address(multiply, (
-                    total, 0, total, 0, one, 0, 0, packed_right, panel_stride, 1, width, words,
-                ))  # fmt: skip
-            for top in range(0, height, _GRADIENT_ROWS):
-                tall = min(_GRADIENT_ROWS, height - top)
-                source = left + start * left_stride + 4 * top
-                _pack_rows(packed_left, panel_stride, source, left_stride, count, tall, bf16)
+            _pack_rows(packed_right, _PANEL_STRIDE, source, right_stride, count, width, bf16)
+            if right_sums and top == 0:
+                _add_sums(multiply, one, right_sums + 4 * first, packed_right, width, words)
+            for line in range(top, bottom, _GRADIENT_ROWS):
+                tall = min(_GRADIENT_ROWS, bottom - line)
+                source = left + start * left_stride + 4 * line
+                _pack_rows(packed_left, _PANEL_STRIDE, source, left_stride, count, tall, bf16)
+                if left_sums and first == 0:
+                    _add_sums(multiply, one, left_sums + 4 * line, packed_left, tall, words)
                 for lane in range(0, tall, PANEL):
-                    total = out + (top + lane) * out_stride + 4 * first
+                    total = out + (line + lane) * out_stride + 4 * first
                     call_address(multiply, (
                         total, out_stride, total, out_stride,
-                        packed_left + lane // PANEL * panel_stride, 4, PANEL_BYTES,
-                        packed_right, panel_stride, min(PANEL, tall - lane), width, words,
+                        packed_left + lane // PANEL * _PANEL_STRIDE, 4, PANEL_BYTES,
+                        packed_right, _PANEL_STRIDE, min(PANEL, tall - lane), width, words,
                     ))  # fmt: skip

@@ -68,6 +68,14 @@ class Vector:
     __radd__ = __add__
     __rmul__ = __mul__
 
+    def tanh(self) -> "Vector":
+        x = self.clamped(-_TANH_LIMIT, _TANH_LIMIT)
+        square = x * x
+        return x * _polynomial(square, _TANH_ODD) / _polynomial(square, _TANH_EVEN)
+
+    def clamped(self, low: float, high: float) -> "Vector":
+        return self.replace_if(">", high, high).replace_if("<", low, low)
+
     def replace_if(
         self, comparison: str, bound: "Vector | float", replacement: "Vector | float"
     ) -> "Vector":
@@ -135,16 +143,6 @@ _TANH_ODD = (
 )  # fmt: skip
 _TANH_EVEN = 1.19825839466702e-06, 1.18534705686654e-04, 2.26843463243900e-03, 4.89352518554385e-03
 _TANH_LIMIT = 7.99881172180175781
-
-
-def tanh(x: Vector) -> Vector:
-    x = x.replace_if(">", _TANH_LIMIT, _TANH_LIMIT).replace_if("<", -_TANH_LIMIT, -_TANH_LIMIT)
-    square = x * x
-    return x * _polynomial(square, _TANH_ODD) / _polynomial(square, _TANH_EVEN)
-
-
-def sigmoid(x: Vector) -> Vector:
-    return 0.5 * tanh(0.5 * x) + 0.5
 
 
 def exp_of_negative(x: Vector) -> Vector:

@@ -1,22 +1,19 @@
 """Joins the CPU kernels to autograd. Tensors and arrays share their memory."""
 
+import functools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rnnlm.corpus.tokens import Ids
-from rnnlm.kernels import buffers, noise, output, target
-from rnnlm.kernels.buffers import Floats
-from rnnlm.kernels.cells import CELLS
-from rnnlm.kernels.cells.base import Forward
-from rnnlm.kernels.inputs import Dense, Input, Lookup
+from rnnlm.kernels import noise, output, target
+from rnnlm.kernels.passes import Pass
 from rnnlm.kernels.plan import Plan
+from rnnlm.kernels.tape import Tape
+from rnnlm.nn import recurrence
 from rnnlm.nn.reference import Result, Tensors
 
 
@@ -42,16 +39,8 @@ def _wants_bf16() -> bool:
     return is_asked and has_bf16()
 
 
-def _array(tensor: Tensor) -> Floats:
-    return tensor.detach().contiguous().numpy()
-
-
-def _arrays(tensors: Iterable[Tensor]) -> list[Floats]:
-    return list(map(_array, tensors))
-
-
-def _tensors(arrays: Iterable[Floats]) -> tuple[Tensor, ...]:
-    return tuple(map(torch.from_numpy, arrays))
+def _run(tape: Tape, tensors: Iterable[Tensor]) -> list[Tensor]:
+    return list(map(torch.from_numpy, tape(*[t.detach().contiguous().numpy() for t in tensors])))
 
 
 def random_mask(shape: tuple[int, ...], rate: float, kept: float) -> Tensor:
@@ -61,73 +50,29 @@ def random_mask(shape: tuple[int, ...], rate: float, kept: float) -> Tensor:
     return torch.from_numpy(mask).view(shape)
 
 
-@dataclass(frozen=True)
-class _Call:
-    kind: str
-    ids: Ids | None
-    state_parts: int
-    zoneout: Tensors
-    bf16: bool
-    saves: bool
-    state_only: bool
+class _Kernels:
+    """A `recurrence.Backend`. It records each pass once for its shapes, and then replays it."""
 
-    def start(self, x: Tensor, reverse: bool) -> tuple[Plan, Input]:
-        steps, rows = x.shape[:2] if self.ids is None else self.ids.shape
-        plan = Plan(
-            steps, rows, threads=torch.get_num_threads(), bf16=self.bf16,
-            saves=self.saves, reverse=reverse,
-        )  # fmt: skip
-        return plan, Dense(_array(x)) if self.ids is None else Lookup(_array(x), self.ids)
+    def __init__(self) -> None:
+        self._settings = torch.get_num_threads(), _wants_bf16()
+
+    def __call__(self, one_pass: Pass, tensors: Tensors) -> list[Tensor]:
+        shapes = tuple(tensor.shape for tensor in tensors)
+        return _run(_record(one_pass, shapes, *self._settings), tensors)
 
 
-class _Recurrence(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: _Call, x: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        state, weights = tensors[: call.state_parts], tensors[call.state_parts :]
-        plan, source = call.start(x, reverse=False)
-        result = CELLS[call.kind].forward(
-            plan, source, _arrays(state), _arrays(weights), _arrays(call.zoneout), call.state_only
-        )
-        plan.run()
-        y = torch.from_numpy(result.output)
-        if call.saves:
-            ctx.call, ctx.weight_count = call, len(weights)
-            # y may share memory with a history; saving it lets autograd notice in-place changes.
-            ctx.save_for_backward(x, y, *weights, *_tensors([*result.histories, *result.saved]))
-        return y, *_tensors(history[-1].copy() for history in result.histories)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_y: Tensor, *d_state: Tensor) -> tuple[Tensor | None, ...]:
-        call: _Call = ctx.call
-        x, *saved = ctx.saved_tensors
-        y, *arrays = map(_array, saved)
-        weights, kept = arrays[: ctx.weight_count], arrays[ctx.weight_count :]
-        plan, source = call.start(x, reverse=True)
-        gradients = CELLS[call.kind].backward(
-            plan,
-            source,
-            Forward(y, kept[: call.state_parts], kept[call.state_parts :]),
-            weights,
-            _arrays(call.zoneout),
-            _array(d_y),
-            [buffers.copy(_array(part)) for part in d_state],
-        )
-        return None, *_tensors([gradients.input, *gradients.state, *gradients.weights])
+@functools.lru_cache(256)
+def _record(one_pass: Pass, shapes: tuple[torch.Size, ...], threads: int, bf16: bool) -> Tape:
+    new_plan = functools.partial(Plan, threads=threads, bf16=bf16)
+    return Tape(lambda *arrays: one_pass(new_plan, arrays), shapes)
 
 
 def recur(
     kind: str, x: Tensor | Embedded, state: Tensors, weights: Tensors, zoneout: Tensors,
     state_only: bool,
 ) -> Result:  # fmt: skip
-    ids = None
-    if isinstance(x, Embedded):
-        ids, x = np.ascontiguousarray(x.ids.numpy(), np.int32), x.table
-    tensors = [tensor.float() for tensor in (x, *state, *weights)]
-    saves = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    call = _Call(kind, ids, len(state), zoneout, _wants_bf16(), saves, state_only and not saves)
-    y, *final = _Recurrence.apply(call, *tensors)  # type: ignore[no-untyped-call]
-    return y, tuple(final)
+    source = (x.table, x.ids.int()) if isinstance(x, Embedded) else (x,)
+    return recurrence.recur(_Kernels(), kind, source, state, weights, zoneout, state_only)
 
 
 class _OutputLoss(torch.autograd.Function):
@@ -135,14 +80,12 @@ class _OutputLoss(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, shares: Tensor
     ) -> tuple[Tensor, Tensor]:
-        value, accuracy, *gradients = output.weighted_loss(
-            _array(x), _array(weight), _array(bias), targets.int().numpy(), _array(shares),
-            torch.get_num_threads(), _wants_bf16(),
-        )  # fmt: skip
-        ctx.save_for_backward(*_tensors(gradients))
-        hits = torch.tensor(accuracy, dtype=torch.float32)
-        ctx.mark_non_differentiable(hits)
-        return torch.tensor(value, dtype=torch.float32), hits
+        tape = output.weighted_loss(*x.shape, len(bias), torch.get_num_threads(), _wants_bf16())
+        losses, hits, *gradients = _run(tape, [x, weight, bias, targets.int(), shares])
+        ctx.save_for_backward(*gradients)
+        accuracy = hits.dot(shares)
+        ctx.mark_non_differentiable(accuracy)
+        return losses.double().dot(shares.double()).float(), accuracy
 
     @staticmethod
     @once_differentiable
@@ -157,6 +100,6 @@ def output_loss(
     """Sums of `shares` times the cross-entropy of `layer(x)`, and times its hits."""
     if not 0 <= int(targets.min()) <= int(targets.max()) < layer.out_features:
         raise IndexError("a target is outside the vocabulary")
-    arguments = x.float(), layer.weight, layer.bias, targets, shares
+    arguments = x.float(), layer.weight, layer.bias, targets, shares.float()
     loss, accuracy = _OutputLoss.apply(*arguments)  # type: ignore[no-untyped-call]
     return loss, accuracy

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,8 @@ from rnnlm.nn.swap import swapping_out
 from rnnlm.nn.transformer import Transformer
 
 State = list[tuple[Tensor, ...]]
+
+_FEWEST_FOR_A_TABLE = 128  # tokens in a batch
 
 
 class Loss(NamedTuple):
@@ -134,10 +136,19 @@ class LanguageModel(nn.Module):
             isinstance(first, Recurrent)
             and first.uses_kernels
             and device_of(embedding).type == "cpu"
+            and tokens.numel() >= _FEWEST_FOR_A_TABLE
         ):
-            used, ids = tokens.cpu().unique(return_inverse=True)
-            if 2 * len(used) <= tokens.numel():
-                return cpu.Embedded(embedding(used), ids)
+            table, ids = cast(Tensor, embedding.weight), tokens.cpu()
+            if 8 * len(table) <= ids.numel():
+                low, high = ids.aminmax()
+                if low < 0 or high >= len(table):
+                    raise IndexError("a token is outside the vocabulary")
+                return cpu.Embedded(table, ids)
+            used, ids = ids.unique(return_inverse=True)
+            if 2 * len(used) <= ids.numel():
+                # Kernels are recorded for each shape, so let there be few.
+                padding = -len(used) % 2 ** max(len(used).bit_length() - 3, 4)
+                return cpu.Embedded(embedding(functional.pad(used, (0, padding))), ids)
         return self._apply_layer(0, tokens)
 
     def _apply_layer(self, number: int, x: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import json
 import logging
 import os
 import signal
@@ -27,6 +29,10 @@ from rnnlm.server.worker import Job, Worker
 log = logging.getLogger(__name__)
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+_json = functools.partial(
+    web.json_response, dumps=functools.partial(json.dumps, ensure_ascii=False)
+)
 
 PATIENCE_SECONDS = 30  # with a client that sends or reads nothing
 _SHUTDOWN_SECONDS = 2
@@ -119,14 +125,14 @@ class _Routes:
 
     async def _put(self, request: web.BaseRequest) -> web.StreamResponse:
         await self._finish(protocol.put(await _fields(request), self._model))
-        return web.json_response({"result": "ok"})
+        return _json({"result": "ok"})
 
     async def _get(self, request: web.BaseRequest) -> web.StreamResponse:
         fields = await _fields(request)
         strips = fields.get("strip_ending_token", True)
         stream = await self._finish(protocol.get(fields, self._model))
         text = to_bytes(stream.take()) + (b"" if strips else stream.ending)
-        return web.json_response({"result": "ok", "text": text.decode(errors="replace")})
+        return _json({"result": "ok", "text": text.decode(errors="replace")})
 
     async def _generate(self, request: web.BaseRequest) -> web.StreamResponse:
         job = protocol.generate(await _fields(request), self._model)
@@ -196,6 +202,4 @@ def _file(name: str, kind: str) -> Handler:
 
 def _error(status: int, cause: str, **headers: str) -> web.Response:
     document = {"result": "error", "error": cause}
-    return web.json_response(
-        document, status=status, headers=_ERROR_HEADERS.get(status, {}) | headers
-    )
+    return _json(document, status=status, headers=_ERROR_HEADERS.get(status, {}) | headers)

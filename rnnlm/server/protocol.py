@@ -1,15 +1,14 @@
-"""From the JSON of a request to a job. As in pytorch-rnn, unknown fields are ignored."""
+"""From the JSON of a request to a job. /put and /get ignore unknown fields, as pytorch-rnn does."""
 
 import json
 import re
 import reprlib
 from typing import Any, TypeVar
 
-from rnnlm.corpus.text import to_bytes
 from rnnlm.errors import UserError
 from rnnlm.generation.model import Model
 from rnnlm.generation.settings import Sampling
-from rnnlm.generation.stream import Context, Rules, Stream
+from rnnlm.generation.stream import Rules, Stream
 from rnnlm.limits import MAX_KEY, MAX_REQUEST_TOKENS
 from rnnlm.server.worker import Job
 
@@ -31,18 +30,26 @@ class Fields:
         if not isinstance(document, dict):
             raise UserError("the body is not a JSON object")
         self._values = {name: value for name, value in document.items() if value is not None}
+        self._read: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
 
     def get(self, name: str, default: Value) -> Value:
+        self._read.add(name)
         return _converted(name, self._values.get(name, default), type(default))
 
     def strings(self, name: str, default: list[str]) -> tuple[str, ...]:
+        self._read.add(name)
         values = self._values.get(name, default)
         if not isinstance(values, list):
             raise UserError(f"{name} must be a list of strings")
         return tuple(_converted(f"each of {name}", value, str) for value in values)
+
+    def refuse_unread(self) -> None:
+        if unread := self._values.keys() - self._read:
+            known = ", ".join(sorted(self._read | {"seed"}))
+            raise UserError(f"there is no field {reprlib.repr(min(unread))}; there are {known}")
 
     def key(self) -> str:
         value = self._values.get("key", "")
@@ -71,14 +78,10 @@ def get(fields: Fields, model: Model) -> Job:
 
 def generate(fields: Fields, model: Model) -> Job:
     """What `sample` would write after the prompt."""
-    rules, prompt = _rules(fields, model, []), model.clean(fields.get("prompt", ""), "prompt")
-    ids = model.encode(prompt, "prompt", fields.get("skip_unknown", False))
-
-    def begin(_: Context) -> Stream:
-        start = model.start(ids[:1])
-        return Stream(model.vocabulary, start, rules, feed=ids[1:], prompt=to_bytes(prompt))
-
-    return Job(None, begin)
+    rules = _rules(fields, model, [])
+    ids = model.encode(fields.get("prompt", ""), "prompt", fields.get("skip_unknown", False))
+    fields.refuse_unread()
+    return Job(None, lambda _: Stream(model.vocabulary, model.start(ids[:1]), rules, feed=ids[1:]))
 
 
 def in_fields(error: UserError) -> str:
@@ -115,6 +118,8 @@ def _converted(name: str, value: Any, kind: type[Value]) -> Value:
             str.encode(value)  # JSON can spell half a character
         elif (kind is bool and value not in (0, 1)) or (kind is not bool and type(value) is bool):
             raise TypeError
+        if kind is int and isinstance(value, float) and value % 1:
+            raise ValueError
         return kind(value)
     except (TypeError, ValueError, OverflowError) as error:
         raise UserError(f"{name} must be {_WANTED[kind]}, not {reprlib.repr(value)}") from error

@@ -21,7 +21,7 @@ _SCHEMA = (
     f"PRAGMA application_id = {_APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
     "CREATE TABLE model (sha256 TEXT NOT NULL)",
-    "CREATE TABLE states (key TEXT PRIMARY KEY, last_token INTEGER NOT NULL, state BLOB NOT NULL)",
+    "CREATE TABLE states (key TEXT PRIMARY KEY, state BLOB, last_token INTEGER, tail BLOB)",
 )
 
 
@@ -82,25 +82,26 @@ class Store:
         execute("PRAGMA synchronous = NORMAL")
 
     def get(self, key: str) -> Context | None:
-        query = "SELECT state, last_token FROM states WHERE key = ?"
+        query = "SELECT state, last_token, tail FROM states WHERE key = ?"
         if not (row := self._db.execute(query, [key]).fetchone()):
             return None
-        state, last = row
-        is_whole = isinstance(state, bytes) and len(state) == self._state_bytes
-        if not (is_whole and isinstance(last, int) and 0 <= last < self._tokens):
+        state, last, tail = row
+        is_typed = list(map(type, row)) == [bytes, int, bytes]
+        if not (is_typed and len(state) == self._state_bytes and 0 <= last < self._tokens):
             raise sqlite3.DatabaseError("this key's state is damaged")
-        return Context(np.frombuffer(state, "<f4"), last)
+        return Context(np.frombuffer(state, "<f4"), last, tail)
 
     def put(self, contexts: Mapping[str, Context], sync: bool) -> None:
         """All or nothing. With `sync` they are on the disk when this returns."""
-        rows = [(key, last, s.astype("<f4").tobytes()) for key, (s, last) in contexts.items()]
+        rows = [(key, s.astype("<f4").tobytes(), *rest) for key, (s, *rest) in contexts.items()]
         if sync:
             self._db.execute("PRAGMA synchronous = FULL")
         try:
             with self._db:
                 self._db.executemany(
-                    "INSERT INTO states VALUES (?, ?, ?) ON CONFLICT (key) DO UPDATE "
-                    "SET last_token = excluded.last_token, state = excluded.state",
+                    "INSERT INTO states VALUES (?, ?, ?, ?) ON CONFLICT (key) DO UPDATE "
+                    "SET state = excluded.state, last_token = excluded.last_token, "
+                    "tail = excluded.tail",
                     rows,
                 )
         finally:

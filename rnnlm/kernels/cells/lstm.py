@@ -1,28 +1,23 @@
 """PyTorch's LSTM, with zoneout on both halves of the state."""
 
-from rnnlm.kernels import buffers
-from rnnlm.kernels.buffers import Floats
-from rnnlm.kernels.cells.base import Arrays, Forward, Gradients, split
-from rnnlm.kernels.inputs import Input
-from rnnlm.kernels.plan import Plan
-from rnnlm.kernels.pointwise import pointwise
-from rnnlm.kernels.vectors import Vector, sigmoid, tanh
+from rnnlm.kernels.cells.base import Array, Arrays, Forward, Gradients, Input, Plan, split
+from rnnlm.kernels.formulas import Pointwise, Value, sigmoid, tanh
 
 
-@pointwise
+@Pointwise
 def _update(
-    i: Vector, f: Vector, g: Vector, o: Vector, h: Vector, c: Vector, z: Vector
-) -> tuple[Vector, ...]:
+    i: Value, f: Value, g: Value, o: Value, h: Value, c: Value, z: Value
+) -> tuple[Value, ...]:
     i, f, g, o = sigmoid(i), sigmoid(f), tanh(g), sigmoid(o)
     cell = f * c + i * g
     return i, f, g, o, (1 - z) * h + z * (o * tanh(cell)), (1 - z) * c + z * cell
 
 
-@pointwise
+@Pointwise
 def _update_backward(
-    d_y: Vector, d_h: Vector, d_c: Vector,
-    i: Vector, f: Vector, g: Vector, o: Vector, c: Vector, z: Vector,
-) -> tuple[Vector, ...]:  # fmt: skip
+    d_y: Value, d_h: Value, d_c: Value,
+    i: Value, f: Value, g: Value, o: Value, c: Value, z: Value,
+) -> tuple[Value, ...]:  # fmt: skip
     d_h = d_h + d_y
     squashed = tanh(f * c + i * g)
     d_cell = z * (d_c + d_h * o * (1 - squashed * squashed))
@@ -43,7 +38,7 @@ def forward(
     h, c = map(plan.history, state)
     gates = plan.saved(len(b_ih))
     ifgo = split(gates, 4)
-    x.project(plan, gates, w_ih.T, b_ih + b_hh)
+    x.project(plan, gates, w_ih.T, plan.added(b_ih, b_hh))
     with plan.recurrence():
         plan.product(gates, h[:-1], w_hh.T, gates)
         plan.apply(_update, [*ifgo, h[:-1], c[:-1], zoneout[0]], [*ifgo, h[1:], c[1:]])
@@ -52,11 +47,11 @@ def forward(
 
 def backward(
     plan: Plan, x: Input, forward: Forward, weights: Arrays, zoneout: Arrays,
-    d_output: Floats, d_state: Arrays,
+    d_output: Array, d_state: Arrays,
 ) -> Gradients:  # fmt: skip
     (w_ih, w_hh, b_ih, _), (h, c), (gates,) = weights, forward.histories, forward.saved
-    d_ih, d_hh = buffers.zeros(*w_ih.T.shape), buffers.zeros(*w_hh.shape)
-    d_bias, d_gates = buffers.zeros(len(b_ih)), plan.sequence(len(b_ih))
+    d_ih, d_hh = plan.zeros(*w_ih.shape), plan.zeros(*w_hh.shape)
+    d_bias, d_gates = plan.zeros(len(b_ih)), plan.passing(len(b_ih))
     with plan.recurrence():
         plan.apply(
             _update_backward,
@@ -65,5 +60,7 @@ def backward(
         )
         plan.product(d_state[0], d_gates, w_hh, d_state[0])
     plan.weight_gradient(d_hh, d_gates, h[:-1])
-    d_x = x.finish_backward(plan, d_gates, w_ih.T, d_ih, d_bias)
-    return Gradients(d_x, d_state, [d_ih.T, d_hh, d_bias, d_bias.copy()])
+    d_x = x.finish_backward(plan, d_gates, w_ih.T, d_ih.T, d_bias)
+    return Gradients(
+        d_x, d_state, [d_ih, d_hh, d_bias, plan.added(d_bias, plan.constant(0, len(b_ih)))]
+    )

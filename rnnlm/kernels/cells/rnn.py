@@ -1,22 +1,17 @@
 """h' = tanh(x Wx + h Wh + b), with zoneout."""
 
-from rnnlm.kernels import buffers
-from rnnlm.kernels.buffers import Floats
-from rnnlm.kernels.cells.base import Arrays, Forward, Gradients
-from rnnlm.kernels.inputs import Input
-from rnnlm.kernels.plan import Plan
-from rnnlm.kernels.pointwise import pointwise
-from rnnlm.kernels.vectors import Vector, tanh
+from rnnlm.kernels.cells.base import Array, Arrays, Forward, Gradients, Input, Plan
+from rnnlm.kernels.formulas import Pointwise, Value, tanh
 
 
-@pointwise
-def _update(c: Vector, h: Vector, z: Vector) -> tuple[Vector, ...]:
+@Pointwise
+def _update(c: Value, h: Value, z: Value) -> tuple[Value, ...]:
     c = tanh(c)
     return c, (1 - z) * h + z * c
 
 
-@pointwise
-def _update_backward(d_y: Vector, d_h: Vector, c: Vector, z: Vector) -> tuple[Vector, ...]:
+@Pointwise
+def _update_backward(d_y: Value, d_h: Value, c: Value, z: Value) -> tuple[Value, ...]:
     d_new = d_y + d_h
     return d_new * z * (1 - c * c), d_new * (1 - z)
 
@@ -36,12 +31,12 @@ def forward(
 
 def backward(
     plan: Plan, x: Input, forward: Forward, weights: Arrays, zoneout: Arrays,
-    d_output: Floats, d_state: Arrays,
+    d_output: Array, d_state: Arrays,
 ) -> Gradients:  # fmt: skip
     (weight, bias), (h,), (c,), (d_h,) = weights, forward.histories, forward.saved, d_state
     hidden = len(bias)
-    d_weight, d_bias = buffers.zeros(*weight.shape), buffers.zeros(hidden)
-    d_c = plan.sequence(hidden)
+    d_weight, d_bias = plan.zeros(*weight.shape), plan.zeros(hidden)
+    d_c = plan.passing(hidden)
     with plan.recurrence():
         plan.apply(_update_backward, [d_output, d_h, c, zoneout[0]], [d_c, d_h])
         plan.product(d_h, d_c, weight[-hidden:].T, d_h)
