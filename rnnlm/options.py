@@ -109,5 +109,8 @@ class Options:
 
 @dataclasses.dataclass(frozen=True)
 class EngineOptions(Options):
-    backend: str = option("auto", "the fastest path, or plain PyTorch", one_of("auto", "reference"))
+    backend: str = option(
+        "auto", "the fastest proven path, plain PyTorch, or the GPU kernels",
+        one_of("auto", "reference", "triton"),
+    )  # fmt: skip
     threads: int | None = option(None, "CPU threads (one a core)", THREADS)

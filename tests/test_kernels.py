@@ -1,22 +1,19 @@
 """Every tuned path equals the reference."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from llvmlite import binding as llvm
 
 from rnnlm.checkpoint import Layer
 from rnnlm.kernels import buffers, output
 from rnnlm.kernels.plan import Plan
-from rnnlm.nn import cpu, cudnn
-from rnnlm.nn.layers import RECURRENT
+from rnnlm.nn import cpu
 from rnnlm.nn.model import LanguageModel
+from tests.parity import assert_near, everything, pair
 from tests.support import CELLS, ROOT, python
-
-no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -24,32 +21,6 @@ def _restore_threads():
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
-
-
-def everything(layer, steps, rows, bf16=False):
-    """Outputs, final states, and the gradients that both of those send back."""
-    torch.manual_seed(1)
-    spec, device = layer.spec, layer.weights[0].device
-    x = torch.randn(steps, rows, spec.input_dim).to(device).requires_grad_()
-    state = torch.randn(len(spec.state_widths), rows, spec.hidden_dim).to(device).requires_grad_()
-    with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
-        y, final = layer(x, state.unbind())
-    loss = sum((part * torch.randn(part.shape).to(device)).sum() for part in (y, *final))
-    return [t.cpu() for t in (y, *final, *torch.autograd.grad(loss, [x, state, *layer.weights]))]
-
-
-def assert_near(actual, expected, tolerance):
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert ours.dtype == torch.float32
-        assert (ours - theirs).abs().max() <= tolerance * max(theirs.abs().max().item(), 1)
-
-
-def pair(kind, *arguments):
-    torch.manual_seed(0)
-    tuned = RECURRENT[kind](*arguments)
-    plain = copy.deepcopy(tuned)
-    plain.backend = "reference"
-    return tuned, plain
 
 
 @pytest.mark.parametrize("kind", CELLS)
@@ -64,6 +35,8 @@ def pair(kind, *arguments):
 @example(steps=2, rows=250, width=130, hidden=33, zoneout=0.3, training=True, threads=2)
 @example(steps=4, rows=130, width=64, hidden=128, zoneout=0, training=True, threads=16)
 @example(steps=150, rows=2, width=17, hidden=16, zoneout=0, training=True, threads=2)
+@example(steps=45, rows=40, width=20, hidden=70, zoneout=0.3, training=True, threads=2)
+@example(steps=300, rows=3, width=9, hidden=140, zoneout=0, training=True, threads=2)
 def test_parity(kind, bf16, steps, rows, width, hidden, zoneout, training, threads):
     torch.set_num_threads(threads)
     tuned, plain = (layer.train(training) for layer in pair(kind, width, hidden, zoneout, zoneout))
@@ -79,19 +52,6 @@ def test_reference_under_autocast_is_near_but_not_float32(kind):
     rounded, exact = everything(plain, 5, 3, bf16=True), everything(plain, 5, 3)
     assert_near(rounded, exact, 0.04)
     assert not torch.equal(rounded[0], exact[0])
-
-
-@no_gpu
-@pytest.mark.parametrize("kind", CELLS)
-@pytest.mark.parametrize("bf16", [False, True])
-@pytest.mark.parametrize("swap_out", [False, True])
-def test_parity_on_cuda(kind, bf16, swap_out):
-    tuned, plain = pair(kind, 33, 70)
-    tuned.swap_out = swap_out
-    tuned.cuda()
-    with cudnn.exact_float32():
-        actual = everything(tuned, 9, 5, bf16)
-    assert_near(actual, everything(plain, 9, 5), 0.04 if bf16 else 1e-4)
 
 
 @pytest.mark.parametrize("bf16", [False, True])
@@ -152,7 +112,7 @@ def test_whole_model_parity(kind, size, rows, monkeypatch):
         model = LanguageModel(layers, backend)
         before, inputs, targets = torch.randint(size, (3, 25, rows))
         state = model.advance(before)
-        loss, accuracy, final = model.loss(inputs, targets, torch.randint(3, (25, rows)), state)
+        loss, accuracy, final = model.loss(inputs, targets, torch.rand(25, rows) / rows, state)
         gradients = torch.autograd.grad(3 * loss, list(model.parameters()))
         results.append([loss, accuracy, *gradients, *state[1], *final[0]])
     assert_near(*results, 1e-5)
@@ -211,3 +171,44 @@ def test_bf16_tiles_compile_to_the_instruction():
     env = {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": "+avx,+avx512f,+avx512bf16"}
     assembly = python("-c", script, env=env).stdout.decode()
     assert any("vdpbf16ps" in line and "zmm" in line for line in assembly.splitlines())
+
+
+def test_more_threads_than_cores_give_the_same_bits():
+    """With real threads that are often late, so that their parts are taken by others."""
+    script = """
+import torch
+from tests.parity import everything, pair
+layer, results = pair("GRIDGRU", 200, 300, 0.2)[0], []
+for threads in (1, 16):
+    torch.set_num_threads(threads)
+    results.append(everything(layer, 30, 2) + everything(layer, 7, 150))
+assert all(map(torch.equal, *results))
+"""
+    for layer in ("default", "workqueue"):
+        python("-c", script, env={"NUMBA_NUM_THREADS": "16", "NUMBA_THREADING_LAYER": layer})
+
+
+def test_the_kernels_compile_for_arm():
+    """Their LLVM code, with Arm's vector shapes, goes through the AArch64 back end."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    script = """
+import numba
+from rnnlm.kernels import target as t
+t.LANES, t.TILE_VECTORS, t.PANEL, t.HAS_BF16, t.IS_X86 = 4, 4, 16, False, False
+from rnnlm.kernels import choice, driver, pointwise, products, tiles, tokens
+from rnnlm.kernels.cells import lstm
+for f in (
+    driver._work, tiles.multiplier(False), products.weight_gradient, tokens.score, choice._choose,
+    pointwise.kernel_of(lstm._update),
+):
+    types = numba.void(*[numba.int64] * f.__code__.co_argcount)
+    print(numba.cfunc(types, _nrt=False, error_model="numpy")(f).inspect_llvm(), end="\\0")
+"""
+    machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine()
+    assembly = ""
+    for code in python("-c", script, env={"NUMBA_OPT": "0"}).stdout.decode().split("\0")[:-1]:
+        module = llvm.parse_assembly(code)
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        assembly += machine.emit_assembly(module)
+    assert "fmla\tv" in assembly

@@ -23,7 +23,7 @@ def test_logits_loss_and_gradients(shared, name, backend):
     model = LanguageModel(checkpoint.load(str(folder / name)).layers, backend).eval()
     ids = torch.tensor(recorded["ids"])[:, None]
     np.testing.assert_allclose(model(ids[:-1])[0][:, 0].detach(), recorded["logits"], atol=1e-4)
-    loss = model.loss(ids[:-1], ids[1:])[0]
+    loss = model.loss(ids[:-1], ids[1:], torch.full(ids[1:].shape, 1 / ids[1:].numel()))[0]
     assert loss.item() == pytest.approx(read_json(folder / "expected.json")[name]["loss"], abs=1e-4)
     if "zoneout" not in name:
         loss.backward()

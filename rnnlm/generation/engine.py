@@ -76,7 +76,7 @@ def zero_state(layers: Sequence[Layer], rows: int) -> State:
 def open_engine(
     layers: Sequence[Layer], device: str = "cpu", backend: str = "auto", threads: int | None = None
 ) -> Engine:
-    if device == "cpu" and backend == "auto" and runs_on_kernels(layers):
+    if device == "cpu" and backend != "reference" and runs_on_kernels(layers):
         from rnnlm.generation.kernel_engine import KernelEngine
 
         return KernelEngine(layers, threads)

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rnnlm.kernels import noise, output, target
+from rnnlm.kernels import buffers, noise, output, target
 from rnnlm.kernels.passes import Pass
 from rnnlm.kernels.plan import Plan
 from rnnlm.kernels.tape import Tape
 from rnnlm.nn import recurrence
 from rnnlm.nn.reference import Result, Tensors
+
+_WORDS = torch.float32, torch.int32
 
 
 class Embedded(NamedTuple):
@@ -40,7 +42,17 @@ def _wants_bf16() -> bool:
 
 
 def _run(tape: Tape, tensors: Iterable[Tensor]) -> list[Tensor]:
-    return list(map(torch.from_numpy, tape(*[t.detach().contiguous().numpy() for t in tensors])))
+    held = [tensor.contiguous() for tensor in tensors]
+    if not all(tensor.is_cpu and tensor.dtype in _WORDS for tensor in held):
+        raise TypeError("the layer is float32 on the CPU, so its input and state must be too")
+    return list(map(torch.from_numpy, tape([tensor.data_ptr() for tensor in held])))
+
+
+def check_ids(ids: Tensor, size: int) -> None:
+    """Kernels use them as addresses."""
+    lowest, highest = map(int, ids.aminmax())
+    if lowest < 0 or highest >= size:
+        raise IndexError("a token is outside the vocabulary")
 
 
 def random_mask(shape: tuple[int, ...], rate: float, kept: float) -> Tensor:
@@ -75,6 +87,25 @@ def recur(
     return recurrence.recur(_Kernels(), kind, source, state, weights, zoneout, state_only)
 
 
+class _Rows(torch.autograd.Function):
+    """`table[ids]`. PyTorch's takes fresh memory for the table's gradient at every step."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, ids: Tensor) -> Tensor:
+        ctx.shape, ctx.ids = table.shape, ids
+        return torch.embedding(table, ids)
+
+    @staticmethod
+    def backward(ctx: Any, d_rows: Tensor) -> tuple[Tensor, None]:
+        d_table = torch.from_numpy(buffers.empty(*ctx.shape)).zero_()
+        return d_table.index_add_(0, ctx.ids.flatten(), d_rows.flatten(0, -2)), None
+
+
+def rows_of(table: Tensor, ids: Tensor) -> Tensor:
+    rows: Tensor = _Rows.apply(table, ids)  # type: ignore[no-untyped-call]
+    return rows
+
+
 class _OutputLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -98,8 +129,7 @@ def output_loss(
     x: Tensor, layer: torch.nn.Linear, targets: Tensor, shares: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Sums of `shares` times the cross-entropy of `layer(x)`, and times its hits."""
-    if not 0 <= int(targets.min()) <= int(targets.max()) < layer.out_features:
-        raise IndexError("a target is outside the vocabulary")
+    check_ids(targets, layer.out_features)
     arguments = x.float(), layer.weight, layer.bias, targets, shares.float()
     loss, accuracy = _OutputLoss.apply(*arguments)  # type: ignore[no-untyped-call]
     return loss, accuracy

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from rnnlm.checkpoint import Layer
-from rnnlm.nn import cpu, cudnn, reference
+from rnnlm.nn import cpu, cudnn, gpu, reference
 from rnnlm.nn.reference import Result, Tensors
 from rnnlm.nn.stateful import Stateful
+from rnnlm.options import EngineOptions
 
 
 def random_mask(shape: tuple[int, ...], rate: float, kept: float, like: Tensor) -> Tensor:
@@ -24,7 +25,7 @@ class Recurrent(Stateful):
     """The state is `(h,)`, or an LSTM's `(h, c)`, each of shape (rows, hidden_dim).
 
     `weight_dropout` drops weights that read `h`, with one mask for a whole call in training.
-    `backend` is "auto", the fastest path for the device, or "reference".
+    `backend` is "auto", the fastest proven path for the device, "triton" or "reference".
     """
 
     kind: ClassVar[str]
@@ -35,6 +36,7 @@ class Recurrent(Stateful):
     ) -> None:  # fmt: skip
         if not (0 <= zoneout < 1 and 0 <= zoneout_depth < 1):
             raise ValueError("a zoneout rate must be at least 0 and below 1")
+        EngineOptions(backend)
         super().__init__(Layer(self.kind, input_dim, hidden_dim, zoneout, zoneout_depth), swap_out)
         self.weight_dropout, self.backend = weight_dropout, backend
 
@@ -46,7 +48,13 @@ class Recurrent(Stateful):
 
     @property
     def uses_kernels(self) -> bool:
-        return self.backend == "auto" and cpu.supports(self.weights[0])
+        """Those for the CPU."""
+        weight = getattr(self, self._names[0])
+        return self.backend != "reference" and cpu.supports(weight) and not self._uses_triton
+
+    @property
+    def _uses_triton(self) -> bool:
+        return self.backend == "triton" and gpu.supports(self.weights[0])
 
     def forward(
         self, x: Tensor | cpu.Embedded, state: Tensors | None = None, *, state_only: bool = False
@@ -65,7 +73,7 @@ class Recurrent(Stateful):
         if self.uses_kernels:
             return cpu.recur(spec.kind, x, state, weights, zoneout, state_only)
         assert isinstance(x, Tensor)
-        return self._on_torch(x, state, weights, [z.expand(steps, rows, -1) for z in zoneout])
+        return self._on_device(x, state, weights, zoneout, state_only)
 
     def _thinned_weights(self) -> list[Tensor]:
         weights, rate = self.weights, self.weight_dropout
@@ -77,19 +85,36 @@ class Recurrent(Stateful):
             weights[index] = weights[index] * mask
         return weights
 
-    def _on_torch(self, x: Tensor, state: Tensors, weights: Tensors, zoneout: Tensors) -> Result:
+    def _on_device(
+        self, x: Tensor, state: Tensors, weights: Tensors, zoneout: Tensors, state_only: bool
+    ) -> Result:
         device = x.device.type
         x, dtype = x.to(weights[0].dtype), weights[0].dtype
         with contextlib.ExitStack() as stack:
-            # Cast the matrices once, where autocast would do it at every step.
             if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
                 dtype = torch.get_autocast_dtype(device)
                 stack.enter_context(torch.autocast(device, enabled=False))
+            on_cudnn = self._prefers_cudnn(x, dtype)
+            if self._uses_triton and not on_cudnn:
+                stack.enter_context(self._swapping(weights))
+                is_rounded = dtype != torch.float32
+                return gpu.recur(self.kind, x, state, weights, zoneout, state_only, is_rounded)
+            # Cast the matrices once, where autocast would do it at every step.
             weights = [weight.to(dtype) if weight.dim() == 2 else weight for weight in weights]
             stack.enter_context(self._swapping(weights))
-            if x.is_cuda and self.backend == "auto" and self.kind == "LSTM" and not self.spec.rate:
+            if on_cudnn:
                 return cudnn.lstm(x, state, weights, dtype)
+            zoneout = [z.expand(*x.shape[:2], -1) for z in zoneout]
             return reference.CELLS[self.kind](x, state, weights, zoneout)
+
+    def _prefers_cudnn(self, x: Tensor, dtype: torch.dtype) -> bool:
+        if not x.is_cuda or self.backend == "reference" or self.kind != "LSTM" or self.spec.rate:
+            return False
+        if not (self._uses_triton and self.training):  # the choice is timed for training only
+            return True
+        # cuDNN saves all in one block, so none of it could come back early.
+        hidden = self.spec.hidden_dim
+        return not self.swap_out and gpu.is_cudnn_faster(x.shape, hidden, dtype, x.device)
 
 
 class GRIDGRU(Recurrent):

@@ -25,7 +25,7 @@ _FEWEST_FOR_A_TABLE = 128  # tokens in a batch
 
 
 class Loss(NamedTuple):
-    """Means over the tokens, weighted by the mask."""
+    """Sums over the tokens, each times its share."""
 
     nats: Tensor
     accuracy: Tensor
@@ -80,27 +80,22 @@ class LanguageModel(nn.Module):
             return self._features(tokens, state, state_only=True)[1]
 
     def loss(
-        self,
-        tokens: Tensor,
-        targets: Tensor,
-        mask: Tensor | None = None,
-        state: State | None = None,
+        self, tokens: Tensor, targets: Tensor, shares: Tensor, state: State | None = None
     ) -> Loss:
         """The logits are never all in memory at once."""
         x, state = self._features(tokens, state)
         output = self.layers[-1]
         assert isinstance(output, nn.Linear)
         device = output.weight.device
-        weights = torch.ones(targets.numel()) if mask is None else mask.flatten().float()
-        shares = (weights / weights.sum()).to(device)
-        x, targets = x.flatten(0, 1).to(device), targets.flatten().to(device)
-        if self.backend == "auto" and cpu.supports(output.weight):
+        x, targets, shares = (each.flatten(0, 1).to(device) for each in (x, targets, shares))
+        if self.backend != "reference" and cpu.supports(output.weight):
             return Loss(*cpu.output_loss(x, output, targets, shares), state)
         rows = max(MAX_LOGITS // output.out_features, 1)
         if len(x) <= rows:
             return Loss(*self._block_loss(x, targets, shares), state)
         blocks = zip(x.split(rows), targets.split(rows), shares.split(rows), strict=True)
-        sums = [checkpoint(self._block_loss, *block, use_reentrant=False) for block in blocks]
+        settings: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+        sums = [checkpoint(self._block_loss, *block, **settings) for block in blocks]
         nats, accuracy = (torch.stack(parts).sum() for parts in zip(*sums, strict=True))
         return Loss(nats, accuracy, state)
 
@@ -131,25 +126,20 @@ class LanguageModel(nn.Module):
         return x, after
 
     def _embed(self, tokens: Tensor) -> Tensor | cpu.Embedded:
-        embedding, first = self.layers[:2]
-        if (
-            isinstance(first, Recurrent)
-            and first.uses_kernels
-            and device_of(embedding).type == "cpu"
-            and tokens.numel() >= _FEWEST_FOR_A_TABLE
-        ):
-            table, ids = cast(Tensor, embedding.weight), tokens.cpu()
-            if 8 * len(table) <= ids.numel():
-                low, high = ids.aminmax()
-                if low < 0 or high >= len(table):
-                    raise IndexError("a token is outside the vocabulary")
-                return cpu.Embedded(table, ids)
-            used, ids = ids.unique(return_inverse=True)
-            if 2 * len(used) <= ids.numel():
+        table, first = cast(Tensor, self.layers[0].weight), self.layers[1]
+        if not (isinstance(first, Recurrent) and first.uses_kernels and cpu.supports(table)):
+            return self._apply_layer(0, tokens)
+        tokens = tokens.cpu()
+        if 8 * len(table) <= tokens.numel():
+            cpu.check_ids(tokens, len(table))
+            return cpu.Embedded(table, tokens)
+        if tokens.numel() >= _FEWEST_FOR_A_TABLE:
+            used, ids = tokens.unique(return_inverse=True)
+            if 2 * len(used) <= tokens.numel():
                 # Kernels are recorded for each shape, so let there be few.
                 padding = -len(used) % 2 ** max(len(used).bit_length() - 3, 4)
-                return cpu.Embedded(embedding(functional.pad(used, (0, padding))), ids)
-        return self._apply_layer(0, tokens)
+                return cpu.Embedded(cpu.rows_of(table, functional.pad(used, (0, padding))), ids)
+        return cpu.rows_of(table, tokens)
 
     def _apply_layer(self, number: int, x: Tensor) -> Tensor:
         layer = self.layers[number]

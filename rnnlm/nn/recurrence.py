@@ -18,8 +18,8 @@ class _Recurrence(torch.autograd.Function):
     def forward(ctx: Any, backend: Backend, one_pass: Pass, *tensors: Tensor) -> tuple[Tensor, ...]:
         results, parts = backend(one_pass, tensors), one_pass.counts[3]
         ctx.backend, ctx.one_pass = backend, one_pass._replace(is_backward=True)
-        # y may share memory with a history. Saving it lets autograd notice in-place changes.
-        ctx.save_for_backward(results[0], *tensors[:-parts], *results[1 + parts :])
+        # y may share memory with a history. An empty view lets autograd notice a change to it.
+        ctx.save_for_backward(results[0][:0], *tensors[:-parts], *results[1 + parts :])
         return tuple(results[: 1 + parts])
 
     @staticmethod

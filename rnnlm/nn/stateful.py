@@ -20,6 +20,7 @@ class Stateful(nn.Module):
     def __init__(self, spec: Layer, swap_out: bool = False) -> None:
         super().__init__()
         self.spec, self.swap_out = spec, swap_out
+        self._names = list(spec.shapes)
         for name, shape in spec.shapes.items():
             self.register_parameter(name, nn.Parameter(torch.empty(shape)))
         self.reset_parameters()
@@ -32,14 +33,14 @@ class Stateful(nn.Module):
 
     @property
     def weights(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self.spec.shapes]
+        return [getattr(self, name) for name in self._names]
 
     def _checked_state(self, input_shape: Sequence[int], state: Tensors | None) -> Tensors:
         if len(input_shape) != 3 or input_shape[2] != self.spec.input_dim or 0 in input_shape:
             raise ValueError(f"expected (steps, rows, {self.spec.input_dim}), not {input_shape}")
         shapes = [(input_shape[1], width) for width in self.spec.state_widths]
         if state is None:
-            return [self.weights[0].new_zeros(shape) for shape in shapes]
+            return list(map(getattr(self, self._names[0]).new_zeros, shapes))
         if [part.shape for part in state] != shapes:
             raise ValueError(f"expected a tuple of {len(shapes)} states, of shapes {shapes}")
         return state
