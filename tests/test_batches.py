@@ -35,10 +35,10 @@ def test_windows(size, length, rows, number, no_offset):
         assert batch.inputs.shape == (plan.length, plan.rows)
         assert (batch.inputs.diff(dim=0) == 1).all()
         assert torch.equal(batch.targets, batch.inputs + 1)
-        assert torch.equal(batch.mask, batch.targets * 2.0)
+        torch.testing.assert_close(batch.shares, batch.targets / batch.targets.sum())
         has_past = batch.inputs[0] >= plan.length
         assert torch.equal(batch.preinputs[:, has_past], batch.inputs[:, has_past] - plan.length)
-        assert has_past.all() if batch.has_past is None else torch.equal(batch.has_past, has_past)
+        assert torch.equal(batch.has_past[0], has_past)
         starts += batch.inputs[0].tolist()
     assert len(set(starts)) == len(starts) > 0
     if size > 2 * length:
@@ -60,7 +60,7 @@ def test_carried_rows_are_contiguous():
     batches = list(epoch(1000, 1, seq_length=10, batch_size=4, carry_state=True).batches())
     rows = torch.cat([batch.inputs for batch in batches])
     assert rows.T.flatten().tolist() == list(range(5, 965))
-    assert all(batch.preinputs is None for batch in batches)
+    assert all(not len(batch.preinputs) for batch in batches)
 
 
 def test_doubling():

@@ -50,9 +50,9 @@ def test_everything_lives_with_its_layer(prepared, other):
         for layer in learner.model.layers[:-1]:
             layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].is_cpu))
         batch = next(Epoch(run.dataset.splits["train"], run.options, 0).batches())
-        assert learner.step(batch, 64, 1).is_applied
+        assert learner.step(batch, 64, 1)().is_applied
     assert seen == [False, False, True, True, True]
-    assert [parts[0].is_cpu for parts in learner.carried] == [False, True]
+    assert [state.is_cpu for state in learner.carried] == [False, True]
     parameters = learner.optimizer.parameters
     for tensors in (
         parameters,

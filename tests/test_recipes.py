@@ -15,7 +15,7 @@ from rnnlm import checkpoint
 from rnnlm.checkpoint import Layer
 from rnnlm.nn.layers import RECURRENT
 from rnnlm.nn.model import LanguageModel
-from rnnlm.training import loop, muon, preset
+from rnnlm.training import muon, preset, validation
 from rnnlm.training.learner import Learner
 from rnnlm.training.optimizer import Optimizer
 from rnnlm.training.options import TrainOptions
@@ -83,7 +83,9 @@ def test_clipping_by_norm_equals_torch(limit):
     for parameter, twin in zip(model.parameters(), twins, strict=True):
         twin.grad = torch.randn_like(twin)
         parameter.grad = twin.grad.clone()
-    Optimizer(model, TrainOptions(clip_norm=limit, grad_clip=0)).step(1)
+    Optimizer(model, TrainOptions(clip_norm=limit, grad_clip=0)).step(
+        torch.tensor(1.0), torch.tensor(True)
+    )
     torch.nn.utils.clip_grad_norm_(twins, limit)
     torch.testing.assert_close([p.grad for p in model.parameters()], [t.grad for t in twins])
 
@@ -148,14 +150,14 @@ def test_a_budget_ends_the_run_with_the_rate_spent(prepared, is_interrupted):
 @pytest.mark.parametrize("budget", range(100, 140, 5))
 def test_slow_steps_and_validations_keep_to_the_budget(prepared, monkeypatch, budget):
     """The first two steps take 5 s, the others 1 s, and a validation 4 s."""
-    now, step, score = [0], Learner.step, loop.score
+    now, step, score = [0], Learner.step, validation.score
 
     def taking(seconds, function):
         return lambda *arguments: (now.append(now[-1] + seconds()), function(*arguments))[1]
 
     monkeypatch.setattr(time, "monotonic", lambda: now[-1])
     monkeypatch.setattr(Learner, "step", taking(lambda: 5 if len(now) < 3 else 1, step))
-    monkeypatch.setattr(loop, "score", taking(lambda: 4, score))
+    monkeypatch.setattr(validation, "score", taking(lambda: 4, score))
     log = prepared.train("--time-budget", budget, "--schedule", "linear", "--num-epochs", 999).err
     assert budget - 3 < now[-1] <= budget
     assert rates_in(log)[-1] < 0.002 / 40

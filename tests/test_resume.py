@@ -11,7 +11,7 @@ import pytest
 from rnnlm import checkpoint
 from rnnlm.cli import flags
 from rnnlm.generation.scoring import Score
-from rnnlm.training import loop
+from rnnlm.training import loop, validation
 from rnnlm.training.options import TrainOptions
 from rnnlm.training.run_files import RunFiles
 from tests.support import CELLS, ROOT, TINY, prose, python, stats_of, weights_of
@@ -112,7 +112,7 @@ def test_saves_within_an_epoch(prepared, monkeypatch, seconds, flags, wanted):
 
 def test_best_patience_and_keep_last(prepared, monkeypatch):
     losses = iter([3, 2, 2.5, 1, 1, 4, 5, 6, 0.5])
-    monkeypatch.setattr(loop, "score", lambda *_: Score(next(losses), 0, 1, 1))
+    monkeypatch.setattr(validation, "score", lambda *_: Score(next(losses), 0, 1, 1))
     result = prepared.train(
         "--num-epochs", 50, "--patience", 4, "--keep-last", 2, "--max-batches", 1
     )

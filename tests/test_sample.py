@@ -133,7 +133,7 @@ def test_first_use_says_that_it_compiles_and_the_second_does_not(trained, tmp_pa
     first, second = (python("-m", "rnnlm", "sample", env=env).stderr for _ in "ab")
     assert first.count(b"Compiling") == 1
     assert second == b""
-    next((tmp_path / "cache").rglob("*sweep*.nbi")).write_bytes(b"")
+    next((tmp_path / "cache").rglob("*_work_*.nbi")).write_bytes(b"")
     assert b"Compiling" in python("-m", "rnnlm", "sample", env=env).stderr
 
 

@@ -72,7 +72,7 @@ def test_the_loop_equals_stock_pytorch(cli, carry):
             state = None
             for batch in Epoch(dataset.splits["train"], options, number).batches():
                 if not carry:
-                    has_past = 1 if batch.has_past is None else batch.has_past[:, None]
+                    has_past = batch.has_past.T
                     state = [part * has_past for part in lstm(embedding(batch.preinputs))[1]]
                 features, state = lstm(
                     embedding(batch.inputs), state and [s.detach() for s in state]
@@ -80,7 +80,7 @@ def test_the_loop_equals_stock_pytorch(cli, carry):
                 picked = (
                     linear(features).log_softmax(-1).gather(-1, batch.targets.long()[..., None])
                 )
-                loss = -(picked[..., 0] * batch.mask).sum() / batch.mask.sum()
+                loss = -(picked[..., 0] * batch.shares).sum()
                 optimizer.zero_grad()
                 loss.backward()
                 torch.nn.utils.clip_grad_value_(parameters, 0.004)

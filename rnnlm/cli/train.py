@@ -12,8 +12,16 @@ def main(arguments: Sequence[str]) -> int:
     started = time.monotonic()
     given = flags.parse("train", TrainOptions, arguments)
     TrainOptions(**given)  # refuse a bad value before the wait for torch
-    from rnnlm.training.loop import train
+    import torch
 
-    with StopSignals() as signals:
-        is_finished = train(given, signals.should_stop, started)
+    from rnnlm.training import loop, team
+
+    # An unused token's momentum fades into denormals, which many processors are slow on. Threads
+    # inherit this setting, so it comes before any has started.
+    torch.set_flush_denormal(True)
+    try:
+        with StopSignals() as signals, team.joined(given.get("device") != "cpu") as ranks:
+            is_finished = loop.train(given, signals.should_stop, started, ranks)
+    finally:
+        torch.set_flush_denormal(False)
     return 0 if is_finished else signals.exit_status

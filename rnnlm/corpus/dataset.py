@@ -47,9 +47,9 @@ class Split:
 
         return self._read(gather)
 
-    def blocks(self, limit: int | None = None) -> Iterator[Tokens]:
+    def blocks(self, limit: int | None = None, first: int = 0) -> Iterator[Tokens]:
         stop = len(self) if limit is None else min(limit, len(self))
-        for start in range(0, stop, _BLOCK):
+        for start in range(first, stop, _BLOCK):
             yield self._read(operator.itemgetter(slice(start, min(start + _BLOCK, stop))))
 
     def _read(self, select: Callable[[Any], Any]) -> Tokens:

@@ -15,23 +15,18 @@ _WINDOWS_A_SHUFFLE = 1 << 15
 
 
 class Batch(NamedTuple):
-    """Tensors of shape (length, rows)."""
+    """Tensors of shape (length, rows). With no preinputs, the last two have length 0."""
 
     inputs: Tensor
     targets: Tensor
-    mask: Tensor | None
-    preinputs: Tensor | None
-    has_past: Tensor | None  # (rows,): 0 for the first window, whose preinputs mean nothing
-
-    @property
-    def weight(self) -> float:
-        return float(self.targets.numel() if self.mask is None else self.mask.sum())
+    shares: Tensor  # of the loss. They sum to 1, or are all 0 if the whole batch is masked.
+    preinputs: Tensor
+    has_past: Tensor  # of length 1: False for the first window, whose preinputs mean nothing
 
     def part(self, rows: slice) -> "Batch":
-        inputs, targets, *others = (None if part is None else part[..., rows] for part in self)
-        assert inputs is not None
-        assert targets is not None
-        return Batch(inputs, targets, *others)
+        if rows.indices(self.inputs.shape[1])[:2] == (0, self.inputs.shape[1]):
+            return self
+        return Batch(*(tensor[:, rows] for tensor in self))
 
 
 class Epoch:
@@ -68,15 +63,15 @@ class Epoch:
     def _batch(self, windows: NDArray[Any]) -> Batch:
         starts = self._offset + windows * self.length
         ids, mask = self._split.windows(starts, self.length + 1)
-        preinputs = has_past = None
+        preinputs, has_past = ids[:0], windows[None][:0] > 0
         if not (self._options.carry_state or self._options.no_preinputs):
-            before = self._split.windows(np.maximum(starts - self.length, 0), self.length)
-            preinputs = torch.from_numpy(before.ids)
-            if not windows.all():
-                has_past = torch.from_numpy(windows > 0)
-        weights = None if mask is None else torch.from_numpy(mask[1:].astype(np.float32))
-        tokens = torch.from_numpy(ids)
-        return Batch(tokens[:-1], tokens[1:], weights, preinputs, has_past)
+            preinputs = self._split.windows(np.maximum(starts - self.length, 0), self.length).ids
+            has_past = windows[None] > 0
+        weights = (
+            np.ones(ids[1:].shape, np.float32) if mask is None else mask[1:].astype(np.float32)
+        )
+        shares = weights / (weights.sum() or np.float32(1))
+        return Batch(*map(torch.from_numpy, (ids[:-1], ids[1:], shares, preinputs, has_past)))
 
 
 def shuffle(places: NDArray[Any], count: int, random: np.random.Generator) -> NDArray[np.int64]:

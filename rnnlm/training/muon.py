@@ -37,9 +37,14 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     return matrix.mm(whitener.T) if is_tall else whitener.mm(matrix)
 
 
-def update(weight: Tensor, gradient: Tensor, momentum: Tensor, rate: float, decay: float) -> None:
-    """One step with Nesterov momentum. A matrix's entries move alike whatever its shape."""
-    momentum.lerp_(gradient, 1 - MOMENTUM)
+def update(
+    weight: Tensor, gradient: Tensor, momentum: Tensor, rate: Tensor, decay: float, gate: Tensor
+) -> None:
+    """One step with Nesterov momentum, or none if `gate` is 0 and not 1.
+
+    A matrix's entries move alike whatever its shape.
+    """
+    momentum.lerp_(gradient, (1 - MOMENTUM) * gate)
     direction = orthogonalise(gradient.lerp(momentum, MOMENTUM))
-    stretch = math.sqrt(max(weight.shape) / min(weight.shape))
-    weight.mul_(1 - rate * decay).sub_(direction.mul_(rate * stretch))
+    stretch, rate = math.sqrt(max(weight.shape) / min(weight.shape)), rate * gate
+    weight.mul_(1 - rate * decay).addcmul_(direction, rate, value=-stretch)

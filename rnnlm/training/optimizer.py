@@ -1,10 +1,12 @@
 """Checks and clips the gradients, then steps with AdamW or Muon."""
 
+import math
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.optim.adamw import adamw
 
 from rnnlm.nn.layers import Recurrent
@@ -22,13 +24,14 @@ class Optimizer:
         # For each parameter: Muon's momentum, or AdamW's mean, mean square and count.
         self.state: list[list[Tensor]] = []
         self._muon: dict[int, list[int]] = {}
-        self._adamw: dict[tuple[torch.device, bool], list[int]] = {}
+        self._adamw: dict[tuple[torch.device, float], list[int]] = {}
         for index, p in enumerate(self.parameters):
             if options.optimizer == "muon" and p.dim() == 2 and id(p) in inner:
                 self._muon[index] = _row_blocks(inner[id(p)], p)
                 self.state.append([torch.zeros_like(p)])
             else:
-                self._adamw.setdefault((p.device, p.dim() == 2), []).append(index)
+                decay = options.weight_decay * (p.dim() == 2)
+                self._adamw.setdefault((p.device, decay), []).append(index)
                 self.state.append([torch.zeros_like(p), torch.zeros_like(p), p.new_zeros(())])
 
     def clear_gradients(self) -> None:
@@ -36,39 +39,45 @@ class Optimizer:
             parameter.grad = None
 
     @torch.no_grad()
-    def step(self, factor: float) -> bool:
-        """Step at `factor` times the rates. If a gradient is not finite, return False instead."""
+    def step(self, factor: Tensor, is_sound: Tensor, may_wait: bool = True) -> Tensor:
+        """Step at `factor` times the rates if all is sound and finite, and say whether it was.
+
+        Unless it `may_wait` for the device, it does all the work in any case, and gates the result.
+        """
         options = self._options
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         # Before clamping, which would turn an infinity into a plausible number.
-        norm = torch.stack(
-            [gradient.norm().to(gradients[0].device) for gradient in gradients]
-        ).norm()
-        if not norm.isfinite():
-            return False
-        scale = options.clip_norm / max(norm.item(), options.clip_norm) if options.clip_norm else 1
+        norm = vector_norm(torch.stack([vector_norm(g).to(is_sound.device) for g in gradients]))
+        is_sound = is_sound & (norm < math.inf)
+        if may_wait and not is_sound:
+            return is_sound
+        known_norm = norm.item() if may_wait else math.inf
         for gradient in gradients:
-            if scale < 1:
-                gradient.mul_(scale)
-            if options.grad_clip:
+            if 0 < options.clip_norm < known_norm:
+                gradient.mul_((options.clip_norm / norm).clamp(max=1).to(gradient.device))
+            if 0 < options.grad_clip < known_norm:
                 gradient.clamp_(-options.grad_clip, options.grad_clip)
 
         for index, blocks in self._muon.items():
-            tensors = self.parameters[index], gradients[index], self.state[index][0]
-            for weight, gradient, momentum in zip(*(t.split(blocks) for t in tensors), strict=True):
-                muon.update(
-                    weight, gradient, momentum, options.muon_rate * factor, options.weight_decay
-                )
-        for (device, is_matrix), members in self._adamw.items():
+            matrix = self.parameters[index]
+            sound = gradients[index] if may_wait else gradients[index].where(is_sound, 0)
+            rate, gate = ((options.muon_rate * factor).to(matrix), is_sound.to(matrix))
+            for parts in zip(
+                *(t.split(blocks) for t in (matrix, sound, self.state[index][0])), strict=True
+            ):
+                muon.update(parts[0], parts[1], parts[2], rate, options.weight_decay, gate)
+        rate = options.learning_rate * factor
+        for (device, decay), members in self._adamw.items():
             means, squares, counts = map(list, zip(*(self.state[i] for i in members), strict=True))
             adamw(
                 [self.parameters[i] for i in members], [gradients[i] for i in members],
                 means, squares, [], counts,
                 fused=device.type in ("cpu", "cuda"), foreach=False, amsgrad=False, maximize=False,
-                lr=options.learning_rate * factor, beta1=0.9, beta2=0.999, eps=1e-8,
-                weight_decay=options.weight_decay * is_matrix,
+                lr=rate.item() if may_wait else rate.float(), beta1=0.9, beta2=0.999, eps=1e-8,
+                weight_decay=decay,
+                found_inf=None if may_wait else (~is_sound).float(),
             )  # fmt: skip
-        return True
+        return is_sound
 
     def export(self) -> dict[str, NDArray[Any]]:
         return {name: tensor.numpy(force=True) for name, tensor in self._named_state().items()}

@@ -31,7 +31,9 @@ _MOST_WEIGHTS_A_TOKEN = 8  # of the corpus: past that, a larger model only memor
 _MOST_EPOCHS = 150
 
 
-def apply(options: TrainOptions, fixed: Collection[str], dataset: Dataset) -> TrainOptions:
+def apply(
+    options: TrainOptions, fixed: Collection[str], dataset: Dataset, ranks: int
+) -> TrainOptions:
     """Set the flags that are not `fixed`. Each rule sees the earlier ones, and the user's flags."""
     chosen: dict[str, Any] = {}
 
@@ -51,7 +53,7 @@ def apply(options: TrainOptions, fixed: Collection[str], dataset: Dataset) -> Tr
         layer_type="LSTM",
         **({"bf16": True} if bf16_speed > 1.2 * speed else {}),
     )
-    speed = max(speed, bf16_speed * options.bf16)
+    speed = max(speed, bf16_speed * options.bf16) * ranks
     flops = speed * _SHARE_IN_PRODUCTS * max(budget - _SET_UP_SECONDS, budget / 4)
 
     choose(num_epochs=_MOST_EPOCHS, keep_last=1)
@@ -62,8 +64,9 @@ def apply(options: TrainOptions, fixed: Collection[str], dataset: Dataset) -> Tr
     choose(num_layers=(1 if weights < 2e5 else 2 if weights < 6e6 else 3) + (not is_cell))
     step = 16 if is_cell else math.lcm(16, 2 * options.heads)
     for width in range(max(32 // step, 1) * step, 4096 + step, step):
-        embedding = width if options.layer_type in ("GRIDGRU", "TRANSFORMER") else _narrow(width)
-        choose(hidden_dim=width, embedding_dim=embedding)
+        choose(hidden_dim=width)
+        is_one_stream = options.layer_type in ("GRIDGRU", "TRANSFORMER")
+        choose(embedding_dim=width if is_one_stream else _narrow(options.hidden_dim))
         if _weights_in_products(options, vocabulary) > weights:
             break
 

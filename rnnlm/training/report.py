@@ -31,12 +31,15 @@ class Report:
         self._times: collections.deque[float] = collections.deque(maxlen=_RECENT_STEPS)
         self._losses: collections.deque[float] = collections.deque(maxlen=_RECENT_STEPS)
         options, model = run.options, run.learner.model
-        self._board = Board(options.tensorboard, run.files.name, run.position.updates)
+        self._board = Board(
+            options.tensorboard if run.team.leads else None, run.files.name, run.position.updates
+        )
         log.info(
             "%s, %d x %d, %s parameters, on %s; %s training tokens of %s kinds; seed %d",
             options.layer_type, options.num_layers, options.hidden_dim,
             f"{sum(parameter.numel() for parameter in model.parameters()):,}",
-            " and ".join(dict.fromkeys(str(device_of(layer)) for layer in model.layers)),
+            " and ".join(dict.fromkeys(str(device_of(layer)) for layer in model.layers))
+            + f" x {run.team.size} ranks" * (run.team.size > 1),
             f"{len(run.dataset.splits['train']):,}", f"{len(run.dataset.vocabulary):,}",
             options.seed,
         )  # fmt: skip
@@ -53,18 +56,19 @@ class Report:
         self._shape = epoch.wanted, is_short or was_short
         self._times.clear()
         self._times.append(time.perf_counter())
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and self._run.team.leads:
             self._bar = tqdm(
                 desc=f"epoch {position.epoch}", total=epoch.steps, initial=position.step,
                 leave=False, dynamic_ncols=True, bar_format="{desc} |{bar}| {n}/{total}{postfix}",
             )  # fmt: skip
 
-    def step(self, outcome: Outcome, rate: float, seconds_left: float) -> None:
-        """Call after the position has moved past the step."""
+    def step(self, outcome: Outcome, number: int, factor: float, seconds_left: float) -> None:
+        """`number` counts from 1."""
         options, position, epoch = self._run.options, self._run.position, self._epoch
+        rate = factor * options.learning_rate
         self._times.append(time.perf_counter())
         seconds = (self._times[-1] - self._times[0]) / (len(self._times) - 1)
-        steps_left = (options.num_epochs - position.epoch) * epoch.steps - position.step
+        steps_left = (options.num_epochs - position.epoch) * epoch.steps - number
         loss = outcome.loss
         if loss is not None and outcome.is_applied:
             self._board.add(
@@ -82,8 +86,8 @@ class Report:
         if self._bar is not None:
             self._bar.set_postfix_str(status, refresh=False)
             self._bar.update()
-        elif options.print_every and position.step % options.print_every == 0:
-            log.info("epoch %d, step %d/%d, %s", position.epoch, position.step, epoch.steps, status)
+        elif options.print_every and number % options.print_every == 0:
+            log.info("epoch %d, step %d/%d, %s", position.epoch, number, epoch.steps, status)
 
     def close_bar(self) -> None:
         if self._bar is not None:
@@ -95,6 +99,8 @@ class Report:
         self._board.close()
 
     def end_epoch(self, number: int, score: Score, sample: str) -> None:
+        if not self._run.team.leads:
+            return
         result = "no validation text"
         if score.tokens:
             result = f"val loss {score.loss:.4f} nats, {score.bits_per_character:.4f} bits/char"

@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
 import os
 import secrets
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,10 +29,12 @@ from rnnlm.training.learner import Learner
 from rnnlm.training.memory import check_fits
 from rnnlm.training.options import CHANGEABLE, TrainOptions
 from rnnlm.training.run_files import RunFiles
+from rnnlm.training.team import ALONE, Team
 
 log = logging.getLogger(__name__)
 
 _PATH_OPTIONS = ("input_h5", "input_json")
+_LOCAL_OPTIONS = (*_PATH_OPTIONS, "device", "threads")
 
 
 @dataclass
@@ -40,16 +45,20 @@ class Run:
     learner: Learner
     position: Position
     stats: Stats
+    team: Team
 
     def save(self) -> None:
         """Save all that resuming needs. Just after an epoch, write its checkpoint too.
 
         The resume state goes first and is one file, so a resumed run can write the rest again.
         """
+        self.learner.rest()
         checkpoint, learner_arrays = self.checkpoint(), self.learner.export()
         tensors = (tensor for layer in checkpoint.layers for tensor in layer.tensors.values())
         if not all(np.isfinite(tensor).all() for tensor in tensors):
             raise diverged("the weights are no longer finite")
+        if not self.team.leads:
+            return
         facts = {
             "options": dataclasses.asdict(self.options),
             "folder": os.getcwd(),
@@ -63,7 +72,7 @@ class Run:
         self.publish(checkpoint)
 
     def publish(self, checkpoint: Checkpoint) -> None:
-        if self.position.epoch and not self.position.step:
+        if self.team.leads and self.position.epoch and not self.position.step:
             epoch = self.position.epoch - 1
             self.files.publish(epoch, checkpoint, self.stats, self.options.keep_last)
 
@@ -84,20 +93,22 @@ def diverged(cause: str) -> UserError:
 
 @contextlib.contextmanager
 def open_run(
-    flags: Mapping[str, Any], should_stop: Callable[[], bool] = lambda: False
+    flags: Mapping[str, Any], should_stop: Callable[[], bool] = lambda: False, team: Team = ALONE
 ) -> Iterator[Run]:
     """`flags` holds only what the user gave. Everything is checked before any file changes."""
     options = TrainOptions(**flags)
     files = RunFiles(options.checkpoint_name)
-    if options.tensorboard:
+    if options.tensorboard and team.leads:
         board.check(options.tensorboard)
-    if options.resume and not files.resume_path.is_file():
+    if options.resume and team.leads and not files.resume_path.is_file():
         raise UserError(
             f"there is no run to resume: {files.resume_path} is missing; set --checkpoint-name "
             "to what comes before _best, or drop --resume"
         )
-    with files.locked(), contextlib.ExitStack() as stack:
-        saved = bundle.read(files.resume_path) if options.resume else None
+    with contextlib.ExitStack() as stack:
+        if team.leads:
+            stack.enter_context(files.locked())
+        saved = _leaders_bundle(files.resume_path, team) if options.resume else None
         if saved:
             options = _resumed_options(saved, flags)
         elif options.seed is None:
@@ -108,47 +119,80 @@ def open_run(
             open_dataset(options.input_h5, options.input_json, options.use_masks)
         )
         _check_dataset(dataset, options, saved)
+        if team.most(team.leaders(dataset.digest.encode()) != dataset.digest.encode()):
+            raise UserError(f"{options.input_h5} differs between the machines; copy one to all")
         if saved:
-            yield _resume(saved, options, dataset, files)
+            yield _resume(saved, options, dataset, files, team)
             return
-        run = _start(options, flags, dataset, files)
-        if should_stop():  # most likely, the user has noticed that they forgot --resume
+        run = _start(options, flags, dataset, files, team)
+        if team.most(should_stop()):  # most likely, the user has noticed that they forgot --resume
             raise KeyboardInterrupt
-        files.set_aside_earlier_run()
+        if team.leads:
+            files.set_aside_earlier_run()
         run.save()
         yield run
 
 
+def _leaders_bundle(path: Path, team: Team) -> bundle.Bundle:
+    """Other machines need not share the leader's disk."""
+    if team.leads:
+        saved = bundle.read(path)
+        team.leaders(path.read_bytes() if team.size > 1 else b"")
+        return saved
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, path.name)
+        copy.write_bytes(team.leaders(b""))
+        return bundle.read(copy)
+
+
+def _leaders_options(options: TrainOptions, team: Team) -> TrainOptions:
+    """With the leader's seed and preset, but this machine's paths and devices."""
+    leaders = json.loads(team.leaders(json.dumps(dataclasses.asdict(options)).encode()))
+    return TrainOptions(**leaders | {name: getattr(options, name) for name in _LOCAL_OPTIONS})
+
+
 def _start(
-    options: TrainOptions, flags: Mapping[str, Any], dataset: Dataset, files: RunFiles
+    options: TrainOptions, flags: Mapping[str, Any], dataset: Dataset, files: RunFiles, team: Team
 ) -> Run:
     loaded, inherited = load_model(options, flags)
     options = dataclasses.replace(options, **inherited)
     if options.preset:
-        options = preset.apply(options, {*flags, *inherited}, dataset)
-    layers = starting_layers(options, loaded, dataset.vocabulary)
-    return Run(options, dataset, files, _learner(layers, options, dataset), Position(), Stats())
+        options = preset.apply(options, {*flags, *inherited}, dataset, team.size)
+    options = _leaders_options(options, team)
+    learner = _learner(starting_layers(options, loaded, dataset.vocabulary), options, dataset, team)
+    return Run(options, dataset, files, learner, Position(), Stats(), team)
 
 
-def _resume(saved: bundle.Bundle, options: TrainOptions, dataset: Dataset, files: RunFiles) -> Run:
-    learner = _learner(saved.checkpoint.layers, options, dataset)
+def _resume(
+    saved: bundle.Bundle, options: TrainOptions, dataset: Dataset, files: RunFiles, team: Team
+) -> Run:
+    options = _leaders_options(options, team)
+    learner = _learner(saved.checkpoint.layers, options, dataset, team)
     learner.restore(saved.arrays)
-    stats = Stats.from_arrays(saved.arrays)
-    run = Run(options, dataset, files, learner, Position(**saved.facts["position"]), stats)
+    position, stats = Position(**saved.facts["position"]), Stats.from_arrays(saved.arrays)
+    run = Run(options, dataset, files, learner, position, stats, team)
     log.info("Resuming at epoch %d, step %d", run.position.epoch, run.position.step)
     run.publish(run.checkpoint())
     return run
 
 
-def _learner(layers: Sequence[Layer], options: TrainOptions, dataset: Dataset) -> Learner:
+def _learner(
+    layers: Sequence[Layer], options: TrainOptions, dataset: Dataset, team: Team
+) -> Learner:
     devices = assign_devices(len(layers), options.device, options.layerdevices)
+    is_numbered = ":" in (options.device or "") and devices[0].type == "cuda"
+    if team.size > 1 and (options.layerdevices or is_numbered):
+        raise UserError(
+            "under torchrun each rank has one device; give --device cpu or --device cuda"
+        )
     for number in options.swapoutlayers:
         check_layer_number(number, len(layers), "--swapoutlayers")
     epochs = (Epoch(dataset.splits["train"], options, n) for n in (0, options.num_epochs - 1))
     largest = max(epochs, key=lambda epoch: (epoch.length * epoch.rows_at_once, epoch.length))
-    check_fits(layers, devices, largest.length, largest.rows_at_once, options.swapoutlayers)
+    rows = -(-largest.rows_at_once // team.size)
+    check_fits(layers, devices, largest.length, rows, options.swapoutlayers)
     torch.manual_seed(options.seed)
-    return Learner(layers, devices, options)
+    return Learner(layers, devices, options, team)
 
 
 def _resumed_options(saved: bundle.Bundle, flags: Mapping[str, Any]) -> TrainOptions:

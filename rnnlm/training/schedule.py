@@ -1,7 +1,6 @@
-"""The rates over a run, and the clock of a run that has a time budget."""
+"""The rates over a run."""
 
 import math
-import time
 
 from rnnlm.training.history import Position
 from rnnlm.training.options import TrainOptions
@@ -17,27 +16,3 @@ def rate_factor(options: TrainOptions, position: Position, steps_in_epoch: int) 
     else:
         decay = left if options.schedule == "linear" else (1 - math.cos(math.pi * left)) / 2
     return decay * (0.1 + 0.9 * warmed)
-
-
-class Clock:
-    """Keeps a position's `seconds` and `time_share` up to date."""
-
-    def __init__(self, budget: float | None, position: Position, started: float) -> None:
-        """A new run pays for its set-up, since `started`. A resumed one goes on where it was."""
-        self.budget, self._position = budget or math.inf, position
-        self._origin = time.monotonic() - position.seconds if position.seconds else started
-
-    def tick(self, reserve: float) -> None:
-        """Call after each step. `reserve` is the time that ending the run will take."""
-        position, before = self._position, self._position.seconds
-        position.seconds = time.monotonic() - self._origin
-        if before:
-            passed = position.seconds - before
-            available = self.budget - reserve - before
-            position.time_share += (1 - position.time_share) * passed / max(available, passed, 1e-9)
-            if passed >= available:
-                position.time_share = 1.0
-
-    @property
-    def seconds_left(self) -> float:
-        return max(self.budget - self._position.seconds, 0)
