@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test lint crash-check bench clean
+.PHONY: install demo test lint crash-check bench gpu-check clean
 
 install: $(READY)
 
@@ -27,13 +27,19 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 crash-check: $(READY)
 	$(BIN)/python -m tests.crashes random 200
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# On $(PYTHON) as it is, with no network. It needs rnnlm's dependencies, Triton, pytest and hypothesis.
+gpu-check:
+	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no CUDA GPU')"
+	$(PYTHON) -m pytest tests/test_gpu.py tests/test_placement.py -k 'not meta'; tested=$$?; \
+	$(PYTHON) -m benchmarks.gpu $(ARGS) && exit $$tested
 
 clean:
 	rm -rf .venv build dist .*_cache .hypothesis

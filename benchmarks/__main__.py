@@ -3,10 +3,12 @@
 import argparse
 import contextlib
 import re
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import cliffs, machine, measure
+from benchmarks import measure
 from benchmarks.cases import ONE_STEP, Case, cases
 from benchmarks.measure import ROOT, Figure
 from rnnlm.corpus import sources
@@ -22,7 +24,8 @@ def row(case: Case, rounds: int) -> list[str]:
     cells = [case.work, describe(ours, case.unit), case.peer, "", ""]
     if peer:
         cells[3:] = describe(peer[0], case.unit), f"{ours.value / peer[0].value:.2f}"
-    return [*cells, f"{ours.value / case.limit():.0%}" if case.limit else ""]
+    limit = case.limit and max(case.limit() for _ in range(2))
+    return [*cells, f"{ours.value / limit:.0%}" if limit else ""]
 
 
 def main() -> None:
@@ -38,13 +41,13 @@ def main() -> None:
         Path("corpus.txt").write_bytes(corpus)
         measure.seconds([ROOT / "preprocess.py", "--input", "corpus.txt"])
         measure.seconds([*ONE_STEP, "--checkpoint-name", "timed/run"])
-        print(f"Peak arithmetic: {machine.flops_a_second() / 1e9:.0f} GFLOP/s\n")
+        print(f"Peak arithmetic: {measure.machine('peak_flops') / 1e9:.0f} GFLOP/s\n", flush=True)
         print("| Work | rnnlm | Peer | Its figure | Ratio | Of the limit |\n" + "| --- " * 6 + "|")
         for case in cases():
             if re.search(options.only, case.work):
                 print("|", " | ".join(row(case, options.rounds)), "|", flush=True)
         if re.search(options.only, "cliffs"):
-            cliffs.main()
+            subprocess.run([sys.executable, "-m", "benchmarks.cliffs"], cwd=ROOT, check=True)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import clients, machine, measure
+from benchmarks import clients, measure
 from benchmarks.measure import ROOT, Figure
-from rnnlm import checkpoint
-from rnnlm.kernels.target import HAS_BF16
 
 TRAIN, SAMPLE = ROOT / "train.py", ROOT / "sample.py"
 ONE_STEP = TRAIN, "--num-epochs", 1, "--max-batches", 1, "--max-batches-val", 1, "--device", "cpu"
@@ -85,18 +83,11 @@ def training(shape: Shape, bf16: bool = False, length: int = 64) -> Case:
         return measure.training_rate(command, 64 * length)
 
     def limit() -> float:
-        layers = checkpoint.load(model_of(shape)).layers
-        return machine.flops_a_second() / machine.flops_to_train_a_token(layers)
+        return measure.machine("training_limit", model_of(shape))
 
     work = f"train {shape}" + ", --bf16" * bf16 + f", length {length}" * (length != 64)
     peer = "nn.GRU" if cell == "GRU" else "nn.LSTM, autocast" if peer_bf16 else "Y"
     return Case(work, "tokens/s", ours, peer, theirs, None if bf16 else limit)
-
-
-def forward_limit(name: str, rows: int) -> float:
-    """Each step reads all the weights, and multiplies each row by them."""
-    weights = machine.weights_a_token(checkpoint.load(name).layers)
-    return min(machine.flops_a_second() / (2 * weights), rows * machine.passes_a_second(weights))
 
 
 def sampling(shape: Shape, rows: int) -> Case:
@@ -110,7 +101,7 @@ def sampling(shape: Shape, rows: int) -> Case:
     return Case(
         f"sample {shape}, {'1 stream' if rows == 1 else f'{rows} streams'}", "tokens/s",
         lambda: measure.job("sample", model_of(shape), rows, length), "ONNX Runtime", theirs,
-        lambda: forward_limit(model_of(shape), rows),
+        lambda: measure.machine("forward_limit", model_of(shape), rows),
     )  # fmt: skip
 
 
@@ -120,7 +111,7 @@ def scoring(shape: Shape) -> Case:
         f"score {shape}", "tokens/s",
         lambda: measure.job("score", model_of(shape), "corpus.txt", length), "nn.LSTM",
         lambda: measure.job("score_on_torch", vocabulary(), shape.layers, shape.width, length),
-        lambda: forward_limit(model_of(shape), length),
+        lambda: measure.machine("forward_limit", model_of(shape), length),
     )  # fmt: skip
 
 
@@ -160,9 +151,10 @@ def overhead() -> Figure:
 
 
 def cases() -> Iterator[Case]:
+    has_bf16 = measure.machine("has_bf16")
     for cell, size in itertools.product(("GRIDGRU", "LSTM", "GRU"), SIZES):
         yield training(Shape(cell, *size))
-        if HAS_BF16 and cell != "GRU":
+        if has_bf16 and cell != "GRU":
             yield training(Shape(cell, *size), bf16=True)
     for cell in ("GRIDGRU", "LSTM"):
         yield training(Shape(cell, *SIZES[0]), length=1024)
@@ -175,7 +167,7 @@ def cases() -> Iterator[Case]:
     yield Case(
         f"serve {clients.CLIENTS} clients", "tokens/s",
         lambda: clients.serving_rate(default_model()),
-        limit=lambda: forward_limit(default_model(), clients.CLIENTS),
+        limit=lambda: measure.machine("forward_limit", default_model(), clients.CLIENTS),
     )  # fmt: skip
     yield Case(
         "sample.py, whole process", "s",

@@ -25,14 +25,20 @@ _MOST_FLOPS = 6e10  # in a step; larger shapes are drawn again
 Step = Callable[[], object]
 
 
-def our_step(tokens: torch.Tensor, vocabulary: int, masked: bool = False, **flags: Any) -> Step:
+def our_step(
+    tokens: torch.Tensor, vocabulary: int, masked: bool = False, replays: bool | None = None,
+    **flags: Any,
+) -> Step:  # fmt: skip
     options, length = TrainOptions(**flags), len(tokens) // 2
     layers = fresh_layers(options, vocabulary)
-    learner = Learner(layers, [torch.device("cpu")] * len(layers), options)
+    devices = [torch.device(options.device or "cpu")] * len(layers)
+    learner = Learner(layers, devices, options, replays=replays)
     ids = tokens.int()
-    mask = torch.rand(ids[length:-1].shape).round() if masked else None
-    batch = Batch(ids[length:-1], ids[length + 1 :], mask, ids[:length], None)
-    return lambda: learner.step(batch, tokens.shape[1], 1)
+    weights = (
+        torch.rand(ids[length:-1].shape).round() if masked else torch.ones(ids[length:-1].shape)
+    )
+    inputs = ids[length:-1], ids[length + 1 :], weights / weights.sum(), ids[:length], ids[:1] >= 0
+    return lambda: learner.step(Batch(*inputs), tokens.shape[1], 1)
 
 
 def median_seconds(steps: Sequence[Step], least: float = 1.0) -> list[float]:

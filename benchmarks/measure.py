@@ -1,4 +1,7 @@
-"""Stopwatches for whole processes. rnnlm and its peers are timed by the same ones."""
+"""Stopwatches for whole processes. rnnlm and its peers are timed by the same ones.
+
+A child's peak memory starts at its parent's, so the parent imports nothing large.
+"""
 
 import os
 import statistics
@@ -60,11 +63,15 @@ def training_rate(command: Command, tokens_a_step: int) -> Figure:
     return Figure(tokens_a_step * (len(times) - 1) / (times[-1] - times[0]), megabytes)
 
 
-def job(*arguments: object) -> Figure:
-    process = start(["-m", "benchmarks.jobs", *arguments], "stdout")
+def job(*arguments: object, module: str = "jobs") -> Figure:
+    process = start(["-m", f"benchmarks.{module}", *arguments], "stdout")
     assert process.stdout
     printed, megabytes = process.stdout.read(), peak_megabytes(process)
     return Figure(float(printed), megabytes)
+
+
+def machine(*arguments: object) -> float:
+    return job(*arguments, module="machine").value
 
 
 def in_turns(sides: Sequence[Callable[[], Figure]], rounds: int) -> list[Figure]:

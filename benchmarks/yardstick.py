@@ -6,6 +6,7 @@ It prints a line after each step, as `train.py` does, so that one stopwatch time
 import argparse
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,12 +40,40 @@ def trainer(model: nn.ModuleList, bf16: bool = False) -> Callable[[Tensor], floa
     return step
 
 
+def cudnn_trainer(vocabulary: int, layers: int, width: int) -> Callable[[Tensor], None]:
+    """cuDNN at its best: one-layer modules in float16, and no wait for the host."""
+    embedding, output = nn.Embedding(vocabulary, width), nn.Linear(width, vocabulary)
+    cells = [nn.LSTM(width, width) for _ in range(layers)]
+    parameters = list(nn.ModuleList([embedding, *cells, output]).cuda().half().parameters())
+    optimizer = torch.optim.AdamW(parameters, lr=0.002, weight_decay=0, eps=1e-4, fused=True)
+
+    def run(tokens: Tensor, before: list[Any]) -> tuple[Tensor, list[Any]]:
+        x, after = embedding(tokens), []
+        for cell, state in zip(cells, before, strict=True):
+            x, state = cell(x, state)
+            after.append(state)
+        return x, after
+
+    def step(tokens: Tensor) -> None:
+        length = len(tokens) // 2
+        optimizer.zero_grad()
+        with torch.no_grad():
+            _, state = run(tokens[:length], [None] * layers)
+        logits = output(run(tokens[length:-1], state)[0]).flatten(0, 1)
+        functional.cross_entropy(logits.float(), tokens[length + 1 :].flatten()).backward()
+        nn.utils.clip_grad_value_(parameters, 5)
+        optimizer.step()
+
+    return step
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     for name in ("vocabulary", "layers", "width", "batch", "length", "steps", "bf16"):
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--cell", choices=["LSTM", "GRU"], required=True)
     given = parser.parse_args()
+    sys.modules["triton"] = None  # where it is installed, torch.optim would load it for nothing
     model = layers_of(given.cell, given.vocabulary, given.layers, given.width, given.width)
     step = trainer(model, bool(given.bf16))
     for number in range(1, given.steps + 1):

@@ -108,7 +108,7 @@ def preprocess(options: PreprocessOptions) -> Summary:
         tokenizer, masked = tokenizer_for(start, grows=not options.freeze_vocab), 0
         try:
             for block in tokenizer.encode(masks.mark(blocks, pattern)):
-                ids.append(block.ids.astype(id_type(len(tokenizer.tokens))))
+                ids.append(block.ids.astype(id_type(len(tokenizer.tokens)), copy=False))
                 if block.mask is not None:
                     weights.append(block.mask)
                     masked += len(block.mask) - int(np.count_nonzero(block.mask))

@@ -26,6 +26,8 @@ from rnnlm.errors import UserError
 if TYPE_CHECKING:
     from rnnlm.corpus.subwords import SubwordTokenizer
 
+_UNKNOWN_BYTE = 255
+
 
 class Tokenizer:
     """With `grows`, a character or byte that no token covers becomes the next token."""
@@ -57,7 +59,13 @@ class Tokenizer:
     def _encode_units(self, table: Ids, text: str, mask: Mask | None) -> Tokens:
         codes: NDArray[Any]
         if self._by_bytes or text.isascii():
-            codes, mask = np.frombuffer(texts.to_bytes(text), np.uint8), mask_by_byte(text, mask)
+            data, mask = texts.to_bytes(text), mask_by_byte(text, mask)
+            if self._grows and len(self.tokens) < _UNKNOWN_BYTE:
+                # A corpus's ids are stored as bytes anyway, and this is three times as quick.
+                narrow = data.translate((table[:256] - 1).astype(np.uint8).data)
+                if _UNKNOWN_BYTE not in narrow:
+                    return Tokens(np.frombuffer(narrow, np.uint8), mask)
+            codes = np.frombuffer(data, np.uint8)
         else:
             codes = code_points(text)
         ids = table.take(codes)

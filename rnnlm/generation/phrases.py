@@ -24,6 +24,8 @@ class _Beginnings(Generic[AnyStr]):
 
     def at_end(self, data: AnyStr) -> AnyStr:
         """The longest end of `data` that may yet grow into one of the texts."""
+        if self.longest == 1:
+            return data[:0]
         for start in range(max(len(data) - self.longest + 1, 0), len(data)):
             if data[start] in self._firsts:
                 after = bisect.bisect_right(self._texts, data[start:])

@@ -6,8 +6,10 @@ far ahead the engine ran.
 """
 
 import bisect
+import functools
 import itertools
 import math
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,15 +20,22 @@ from rnnlm.corpus.vocabulary import Vocabulary
 from rnnlm.generation.phrases import BadWords, Flags, Stops
 from rnnlm.generation.settings import Sampling
 from rnnlm.kernels.buffers import Floats
-from rnnlm.kernels.choice import Choices
+from rnnlm.kernels.choice import HAS_BARRED, Choices
 from rnnlm.limits import MAX_PHRASE
 
 # Below this, 1 / temperature is past the range of float32; above the other, it rounds to 0.
 _COLDEST, _HOTTEST = 1e-30, 1e30
-_FEWEST_AHEAD = 8
+_FEWEST_AHEAD = 14  # running ahead wastes arithmetic, and looking often wastes Python
 _DRAWS_AT_ONCE = 128
 TAIL_BYTES = 4 * MAX_PHRASE
 _NOTHING: Ids = np.zeros(0, np.int32)
+_NO_DRAWS: Floats = np.zeros(0, np.float32)
+
+
+@functools.cache
+def _unseeded(process: int) -> np.random.Generator:
+    """Making one takes longer than writing a short line. A forked process needs its own."""
+    return np.random.default_rng()
 
 
 class Context(NamedTuple):
@@ -64,11 +73,12 @@ class Stream:
         sampling, self._stops, self._bad_words = rules
         self._sampling, self._left = sampling, sampling.length or math.inf
         self.is_seeded = sampling.seed is not None or not sampling.temperature
-        seed = None if sampling.seed is None else [sampling.seed, number]
-        self._random, self._draws = np.random.default_rng(seed), np.zeros(0, np.float32)
+        self._random, self._draws = _unseeded(os.getpid()), _NO_DRAWS
+        if sampling.seed is not None:
+            self._random = np.random.default_rng([sampling.seed, number])
         heat, top_k = sampling.temperature, min(sampling.top_k, len(vocabulary))
         sharpness = math.inf if heat < _COLDEST else 1 / min(heat, _HOTTEST)
-        self._filters = sharpness, top_k, sampling.top_p, sampling.min_p
+        self._filters = np.array([sharpness, top_k, sampling.top_p, sampling.min_p, 0], np.float32)
         self._begun = b""  # held back, since it may become a stop
         self._is_retrying, self._kept_in_a_row = False, 0
         # Subwords carry their leading space, so a model has hardly seen a word follow a lone one.
@@ -109,8 +119,9 @@ class Stream:
             more = self._random.random(max(steps, _DRAWS_AT_ONCE), np.float32)
             self._draws = np.concatenate([self._draws, more])
         choices.draws[:steps, row] = self._draws[:steps]
-        choices.filters[row] = *self._filters, self._is_retrying or self._owes_space
+        choices.filters[row] = self._filters
         if self._is_retrying or self._owes_space:
+            choices.filters[row, HAS_BARRED] = True
             choices.barred[row] = np.where(self._barred(), -np.inf, 0)
         if self._stops and self._unboosted() < steps:
             over = np.arange(steps) + self.written - self._sampling.softlength_max
@@ -119,8 +130,8 @@ class Stream:
 
     def accept(self, ids: list[int]) -> int:
         """Take in the tokens of a run, and return how many of them stand."""
-        tokens = self._vocabulary.tokens
-        pieces = [tokens[index] for index in ids[: int(min(self.steps_left, len(ids)))]]
+        used = ids if len(ids) <= (left := self.steps_left) else ids[: int(left)]
+        pieces = list(map(self._vocabulary.tokens.__getitem__, used))
         if len(self._feed):
             self._feed = self._feed[len(pieces) :]
         else:

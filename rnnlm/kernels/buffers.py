@@ -5,12 +5,13 @@ would fault on first touch, which costs about as much as the arithmetic.
 """
 
 import collections
+import contextlib
 import functools
 import math
 import mmap
 import threading
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,19 +24,24 @@ _SMALLEST_MAPPING = 1 << 18
 _PATIENCE = 48
 
 
+class _Block(NamedTuple):
+    memory: memoryview
+    address: int
+
+
 class _Pool:
     def __init__(self) -> None:
-        self._idle: dict[int, list[tuple[int, memoryview]]] = collections.defaultdict(list)
+        self._idle: dict[int, list[tuple[int, _Block]]] = collections.defaultdict(list)
         # Finalisers can run at any point of any thread, so they only append to this.
-        self.returned: collections.deque[memoryview] = collections.deque()
+        self.returned: collections.deque[_Block] = collections.deque()
         self._allocations = 0
         self._lock = threading.Lock()
 
-    def take(self, size: int) -> memoryview:
+    def take(self, size: int) -> _Block:
         with self._lock:
             while self.returned:
                 block = self.returned.popleft()
-                self._idle[len(block)].append((self._allocations, block))
+                self._idle[len(block.memory)].append((self._allocations, block))
             if self._idle[size]:
                 return self._idle[size].pop()[1]
             self._allocations += 1
@@ -57,12 +63,16 @@ class _Pool:
 _pool, _scratch = _Pool(), threading.local()
 
 
-def empty(*shape: int) -> Floats:
-    """An uninitialised array. Its memory goes back to the pool when its last view is gone."""
-    block = _pool.take(4 * math.prod(shape))
-    owner = np.frombuffer(block, np.float32)
+def take(size: int) -> tuple[Floats, int]:
+    """So many bytes, and their address. They go back to the pool when their last view is gone."""
+    block = _pool.take(size)
+    owner = np.frombuffer(block.memory, np.float32)
     weakref.finalize(owner, _pool.returned.append, block).atexit = False
-    return owner.reshape(shape)
+    return owner, block.address
+
+
+def empty(*shape: int) -> Floats:
+    return take(4 * math.prod(shape))[0].reshape(shape)
 
 
 @functools.cache
@@ -73,12 +83,11 @@ def constant(value: float, width: int) -> Floats:
 
 def scratch(purpose: str, size: int) -> int:
     """The address of so many bytes, which are this thread's until it asks for them again."""
-    blocks = vars(_scratch)
-    if purpose not in blocks or len(blocks[purpose][0]) < size:
+    blocks: dict[str, _Block] = vars(_scratch)
+    if purpose not in blocks or len(blocks[purpose].memory) < size:
         blocks.pop(purpose, None)
-        block = _allocate(max(size, 1))
-        blocks[purpose] = block, address(np.frombuffer(block, np.uint8))
-    return int(blocks[purpose][1])
+        blocks[purpose] = _allocate(size)
+    return blocks[purpose].address
 
 
 def release() -> None:
@@ -91,14 +100,18 @@ def address(array: NDArray[Any]) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-def aligned(sizes: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray(sizes + -sizes % _ALIGNMENT)
+def aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
 
 
-def _allocate(size: int) -> memoryview:
-    # The C library would keep a freed block for itself, where a mapping goes straight back.
+def _allocate(size: int) -> _Block:
+    # The C library would keep a large block once it is freed, where a mapping goes straight back.
     if size >= _SMALLEST_MAPPING:
-        return memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
+        mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        raw = np.frombuffer(mapping, np.uint8)
+    else:
+        raw = np.empty(size + _ALIGNMENT, np.uint8)
     start = -address(raw) % _ALIGNMENT
-    return raw[start : start + size].data
+    return _Block(raw[start : start + size].data, address(raw) + start)

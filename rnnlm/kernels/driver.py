@@ -29,6 +29,8 @@ OPERATION_BYTES = 8 * FIELDS
 # Rows that go through the whole sequence together: few enough to stay in the cache.
 ROW_BLOCK = 96
 WORKSPACE_BYTES = 1 << 20
+# Between products whose columns are shared, each thread takes at least so many rows.
+_LIGHT_ROWS = 4
 
 # Each part of the work has two counters, far enough apart that cores fetch them separately.
 _CLAIMED, _DONE, _COUNTER_BYTES = 0, 128, 256
@@ -119,9 +121,11 @@ def _work(jobs: int, count: int, thread: int, counters: int, workspaces: int, re
             step = job.first_step + index * job.direction
             for first in range(0, job.operations, operations):
                 table = job.table + first * OPERATION_BYTES
-                parts = job.column_parts if longs_at(table)[IS_HEAVY] else 1
+                row_parts, column_parts = job.row_parts, job.column_parts
+                if column_parts > 1 and not longs_at(table)[IS_HEAVY]:
+                    row_parts, column_parts = max(min(column_parts, job.rows // _LIGHT_ROWS), 1), 1
                 piece = Job(
-                    operations, step, steps, job.direction, job.rows, job.row_parts, parts, table
+                    operations, step, steps, job.direction, job.rows, row_parts, column_parts, table
                 )
                 ticket += 1
                 _share(piece, ticket, thread, counters, workspace, rest)
@@ -139,20 +143,20 @@ def available_threads() -> int:
     return int(numba.config.NUMBA_NUM_THREADS)
 
 
-def run(jobs: Table, parts: int) -> None:
-    """Run the rows of `jobs` in order. None has more than `parts` parts."""
+def run(jobs: int, count: int, parts: int) -> None:
+    """Run the `Job`s at this address in order. None has more than `parts` parts."""
     threads = min(parts, available_threads())
-    workspaces = buffers.scratch("workspaces", threads * WORKSPACE_BYTES)
-    counters = np.zeros(parts * _COUNTER_BYTES, np.uint8)
-    work, listed = jit.native(_work), (buffers.address(jobs), len(jobs))
-    shared = buffers.address(counters), workspaces, _give_way()
+    counter_bytes = parts * _COUNTER_BYTES
+    counters = buffers.scratch("threads", counter_bytes + threads * WORKSPACE_BYTES)
+    ctypes.memset(counters, 0, counter_bytes)
+    work, shared = jit.native(_work), (counters, counters + counter_bytes, _give_way())
     if threads == 1:
-        work.ctypes(*listed, 0, *shared)
+        work.ctypes(jobs, count, 0, *shared)
         return
     together = jit.threaded(_work_together)
     with _pool_lock:
         numba.set_num_threads(threads)
-        together(work.address, *listed, threads, *shared)
+        together(work.address, jobs, count, threads, *shared)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from rnnlm.kernels.tiles import LINE_BYTES, PANEL_BYTES
 from rnnlm.kernels.vectors import INT64, Lanes, prefetch
 
 # Blocks that keep a panel in the first-level cache, and a packed block in the second.
-_DEPTH_BLOCK = 256
+_DEPTH_BLOCK = 512
 _GRADIENT_DEPTH = 192
 _GRADIENT_ROWS = 128
 _GRADIENT_COLUMNS = 384

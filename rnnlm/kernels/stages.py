@@ -15,6 +15,8 @@ Operand = NDArray[Any] | int  # a number takes the place of an address
 
 # With fewer rows a thread, products wait for their weights instead of multiplying.
 EFFICIENT_ROWS = 8
+# It takes more where the weights are too many for the caches.
+_ROWS_FROM_MEMORY, _CACHED_WEIGHTS = 24, 1 << 20
 # Costs are in multiply-adds. Moving a float from memory costs about this many.
 MOVE_COST = 16
 # What repays another thread: its share of a whole job, and of the weights read at each step.
@@ -62,9 +64,13 @@ class Stage:
         offsets = None if self._rewind is None else first * self._rewind
         if not self._is_stepwise:
             steps, rows = 1, steps * rows
-        row_parts, column_parts = min(self._parts(steps * rows * self._cost), rows), 1
-        if rows < EFFICIENT_ROWS * self._threads and self._weights >= 2 * _WEIGHTS_A_THREAD:
-            row_parts, column_parts = 1, min(self._threads, self._weights // _WEIGHTS_A_THREAD)
+        row_parts = min(self._parts(steps * rows * self._cost), rows)
+        column_parts = min(self._weights // _WEIGHTS_A_THREAD, self._threads)
+        rows_a_thread = EFFICIENT_ROWS if self._weights < _CACHED_WEIGHTS else _ROWS_FROM_MEMORY
+        if column_parts > max(rows / rows_a_thread, 1):
+            row_parts = 1
+        else:
+            column_parts = 1
         time = (first + steps - 1, steps, -1) if reverse else (first, steps, 1)
         job = Job(len(self._table), *time, rows, row_parts, column_parts, 0)
         return Run(job, self._table, offsets)

@@ -15,6 +15,7 @@ from rnnlm.kernels.buffers import Floats
 from rnnlm.kernels.driver import Job, Table
 
 _ADDRESSES = slice(driver.OPERANDS, None, 3)
+_SMALL_BYTES = 1 << 17
 
 
 class Run(NamedTuple):
@@ -51,7 +52,8 @@ def submit(runs: Sequence[Run]) -> None:
     elif runs:
         tables = [run.moved_table for run in runs]
         jobs = [(*run.job[:-1], buffers.address(t)) for run, t in zip(runs, tables, strict=True)]
-        driver.run(np.array(jobs, np.int64), _most_parts(runs))
+        words = np.array(jobs, np.int64)
+        driver.run(buffers.address(words), len(runs), _most_parts(runs))
 
 
 class Tape:
@@ -79,37 +81,51 @@ class Tape:
             is_inside = (starts <= addresses[..., None]) & (addresses[..., None] < starts + sizes)
             return np.where(is_inside.any(-1), is_inside.argmax(-1), len(arrays))
 
-        self._slots = slots_of(np.concatenate([run.table[:, _ADDRESSES] for run in runs]))
-        self._tables = np.concatenate([run.moved_table for run in runs])
-        self._tables[:, _ADDRESSES] -= starts[self._slots]
-        self._jobs, self._parts = np.array([run.job for run in runs], np.int64), _most_parts(runs)
-        counts = self._jobs[:, 0]
-        self._jobs[:, -1] = (counts.cumsum() - counts) * driver.OPERATION_BYTES
+        slots = np.full((sum(len(run.table) for run in runs), driver.FIELDS), len(arrays))
+        slots[:, _ADDRESSES] = slots_of(np.concatenate([run.table[:, _ADDRESSES] for run in runs]))
+        tables = np.concatenate([run.moved_table for run in runs]) - starts[slots]
+        self._count, self._parts = len(runs), _most_parts(runs)
 
-        places = np.array(list(map(buffers.address, results)))
+        # One array holds the jobs and then their tables, and is itself the last slot.
+        jobs = np.array([run.job for run in runs], np.int64)
+        jobs[:, -1] = jobs.nbytes + (jobs[:, 0].cumsum() - jobs[:, 0]) * driver.OPERATION_BYTES
+        self._words = np.concatenate([jobs.ravel(), tables.ravel()])
+        in_tables = np.flatnonzero(slots != len(arrays))
+        in_jobs = np.arange(1, len(jobs) + 1) * jobs.shape[1] - 1
+        self._moving = np.concatenate([in_jobs, jobs.size + in_tables])
+        self._slots = np.concatenate([np.full(len(jobs), -1), slots.ravel()[in_tables]])
+
+        # Arrays lie end to end in blocks. Block 0 lasts for one call, and all tapes share it.
+        # Small results share block 1. A large one has its own, so that it can be freed by itself.
+        addresses = np.array(list(map(buffers.address, results)))
+        kept = slots_of(addresses).tolist()
+        self._blocks, self._places = np.full(len(starts), -1), np.zeros_like(starts)
+        self._sizes = [0, 0]
+        for slot in range(len(shapes), len(arrays)):
+            block = int(slot in kept)
+            if block and sizes[slot] > _SMALL_BYTES:
+                block = len(self._sizes)
+                self._sizes.append(0)
+            self._blocks[slot], self._places[slot] = block, self._sizes[block]
+            self._sizes[block] += buffers.aligned(int(sizes[slot]))
+        offsets = (addresses - starts[kept] + self._places[kept]).tolist()
         self._results = [
-            (int(slot), int(place - starts[slot]), result.shape, result.strides)
-            for slot, place, result in zip(slots_of(places), places, results, strict=True)
+            (int(self._blocks[slot]) - 1, offset, result.shape, result.strides)
+            for slot, offset, result in zip(kept, offsets, results, strict=True)
         ]
-        self._kept = {slot: int(sizes[slot]) // 4 for slot, *_ in self._results}
-        # The others last for one call, so they lie end to end in memory that all tapes share.
-        self._is_passing = np.ones(len(starts), bool)
-        self._is_passing[[*range(len(shapes)), *self._kept, -1]] = False
-        spans = buffers.aligned(sizes) * self._is_passing
-        self._places, self._bytes = (spans.cumsum() - spans) * self._is_passing, int(spans.sum())
 
-    def __call__(self, *arguments: NDArray[Any]) -> list[Floats]:
-        kept = {slot: buffers.empty(size) for slot, size in self._kept.items()}
-        starts = self._places + buffers.scratch("tapes", self._bytes) * self._is_passing
-        for slot, array in (*enumerate(arguments), *kept.items()):
-            starts[slot] = buffers.address(array)
-        tables, jobs = self._tables.copy(), self._jobs.copy()
-        tables[:, _ADDRESSES] += starts[self._slots]
-        jobs[:, -1] += buffers.address(tables)
-        driver.run(jobs, self._parts)
+    def __call__(self, addresses: Sequence[int]) -> list[Floats]:
+        """Run it on the arguments at these addresses, which must have the recorded shapes."""
+        blocks, taken = zip(*map(buffers.take, self._sizes[1:]), strict=True)
+        passing, words = buffers.scratch("tapes", self._sizes[0]), self._words.copy()
+        jobs = buffers.address(words)
+        starts = np.array([passing, *taken, jobs])[self._blocks] + self._places
+        starts[: len(addresses)] = addresses
+        words[self._moving] += starts[self._slots]
+        driver.run(jobs, self._count, self._parts)
         return [
-            np.ndarray(shape, np.float32, kept[slot], offset, strides)
-            for slot, offset, shape, strides in self._results
+            np.ndarray(shape, np.float32, blocks[block], offset, strides)
+            for block, offset, shape, strides in self._results
         ]
 
 

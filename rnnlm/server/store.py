@@ -1,5 +1,6 @@
 """Each key's context, in SQLite."""
 
+import collections
 import hashlib
 import os
 import sqlite3
@@ -13,10 +14,12 @@ from rnnlm.checkpoint import Checkpoint
 from rnnlm.errors import UserError
 from rnnlm.generation.engine import state_size
 from rnnlm.generation.stream import Context
+from rnnlm.limits import MAX_OPEN_REQUESTS
 
 FORMAT_VERSION = 1
 
 _APPLICATION_ID = int.from_bytes(b"rnlm")
+_RECENT_BYTES = 32 << 20
 _SCHEMA = (
     f"PRAGMA application_id = {_APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
@@ -47,6 +50,9 @@ class Store:
     def __init__(self, path: Path, checkpoint: Checkpoint, checksum: str) -> None:
         self.path, self._tokens = path, len(checkpoint.vocabulary)
         self._state_bytes = 4 * state_size(checkpoint.layers)
+        # Each query hands the interpreter to the event loop and waits to get it back.
+        self._recent: collections.OrderedDict[str, Context] = collections.OrderedDict()
+        self._most_recent = min(_RECENT_BYTES // self._state_bytes, 2 * MAX_OPEN_REQUESTS)
         path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists():
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
@@ -82,6 +88,8 @@ class Store:
         execute("PRAGMA synchronous = NORMAL")
 
     def get(self, key: str) -> Context | None:
+        if key in self._recent:
+            return self._recent[key]
         query = "SELECT state, last_token, tail FROM states WHERE key = ?"
         if not (row := self._db.execute(query, [key]).fetchone()):
             return None
@@ -104,6 +112,11 @@ class Store:
                     "tail = excluded.tail",
                     rows,
                 )
+            for key, context in contexts.items():
+                self._recent[key] = context
+                self._recent.move_to_end(key)
+            while len(self._recent) > self._most_recent:
+                self._recent.popitem(last=False)
         finally:
             if sync:
                 self._db.execute("PRAGMA synchronous = NORMAL")
