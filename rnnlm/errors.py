@@ -7,6 +7,12 @@ class UserError(Exception):
 
 def is_out_of_memory(error: BaseException) -> bool:
     """PyTorch's allocators raise RuntimeError."""
-    phrases = "out of memory", "allocate memory", "not enough memory"
+    phrases = (
+        "out of memory",
+        "allocate memory",
+        "not enough memory",
+        "ALLOC_FAILED",
+        "ALLOCATION_FAILED",
+    )
     is_torch = isinstance(error, RuntimeError) and any(part in str(error) for part in phrases)
     return is_torch or isinstance(error, MemoryError)

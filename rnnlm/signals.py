@@ -17,7 +17,8 @@ class StopSignals:
 
     @property
     def exit_status(self) -> int:
-        return 128 + self._received[0]
+        """With no signal of its own, a rank was stopped by another's."""
+        return 128 + next(iter(self._received), signal.SIGTERM)
 
     def pass_on(self) -> None:
         """Once the loop has stopped, let the signal do what it would have done."""

@@ -69,9 +69,20 @@ def test_a_graph_draws_new_masks_at_every_step(cli):
 
 
 @pytest.mark.parametrize("backend", ["auto", "triton"])
-@pytest.mark.parametrize("kind", ["GRIDGRU", "LSTM"])
+@pytest.mark.parametrize("kind", ["GRIDGRU", "LSTM", "TRANSFORMER"])
 def test_swapping_out_changes_nothing(prepared, kind, backend):
-    flags = "--layer-type", kind, "--zoneout", 0.1, "--num-layers", 3, "--max-batches", 2
+    flags = (
+        "--layer-type",
+        kind,
+        "--seq-length",
+        7,
+        "--heads",
+        2,
+        "--num-layers",
+        3,
+        "--max-batches",
+        2,
+    )
     flags += "--device", "cuda", "--backend", backend
     prepared.train(*flags, "--checkpoint-name", "kept")
     prepared.train(*flags, "--swapoutlayers", 0, 1, 2, 3, 4)

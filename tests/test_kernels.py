@@ -1,5 +1,7 @@
 """Every tuned path equals the reference."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -212,3 +214,16 @@ for f in (
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         assembly += machine.emit_assembly(module)
     assert "fmla\tv" in assembly
+
+
+def test_a_forward_pass_alone_leaks_nothing():
+    y = pair("GRU", 4, 5)[0](torch.randn(3, 2, 4))[0]
+    alive = weakref.ref(y)
+    del y
+    assert alive() is None
+
+
+def test_a_gradient_of_zeros_with_no_memory():
+    layer = pair("GRU", 4, 5)[0]
+    layer(torch.randn(3, 2, 4))[0].sgn().sum().backward()
+    assert not layer.weight.grad.any()

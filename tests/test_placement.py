@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from rnnlm.nn import swap
 from rnnlm.nn.layers import RECURRENT
 from rnnlm.nn.placement import assign_devices
 from rnnlm.training.batches import Epoch
@@ -72,6 +73,17 @@ def test_swap_out_moves_activations_but_not_weights_and_changes_nothing(kind):
             results.append(torch.autograd.grad(layer(x)[0].sum(), layer.weights[0])[0].cpu())
         assert 3 * 200 <= device.values_swapped_out < 200 * 200
     assert torch.equal(*results)
+
+
+def test_one_swapped_layer_leaves_once_the_next_has_run():
+    with SecondDevice():
+        first, second = (RECURRENT["GRU"](4, 4).to("meta") for _ in range(2))
+        first.swap_out = True
+        y = first(torch.randn(3, 1, 4).to("meta"))[0]
+        swapped = list(swap._latest.layer().tensors)
+        assert all(each._held is not None for each in swapped)
+        second(y)
+        assert {each._held for each in swapped} == {None}
 
 
 def test_runs_and_models_move_between_devices(prepared, other):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import socket
@@ -89,7 +90,9 @@ def test_two_machines_lose_a_rank_and_another_number_resumes(prepared):
     with stack:
         wait_for(near, "epoch 1, step 5/")
         psutil.Process(far.pid).children()[0].send_signal(signal.SIGTERM)
-        assert "Stopped and saved at epoch 1" in near.communicate(timeout=60)[0]
+        log = near.communicate(timeout=60)[0]
+        assert "Stopped and saved at epoch 1" in log
+        assert re.search(r"exitcode *: 143", log)
     assert os.listdir("far") == ["data"]
     prepared("train", "--resume")
     assert_follows("models/output_1", "alone_1")

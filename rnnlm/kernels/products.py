@@ -9,7 +9,7 @@ from rnnlm.kernels.driver import DEPTH, IS_BF16, MULTIPLY, operand
 from rnnlm.kernels.machine import call_address, instructions, longs_at, words_at
 from rnnlm.kernels.target import LANES, PANEL
 from rnnlm.kernels.tiles import LINE_BYTES, PANEL_BYTES
-from rnnlm.kernels.vectors import INT64, Lanes, prefetch
+from rnnlm.kernels.vectors import INT64, INTS, Lanes, Vector, prefetch
 
 # Blocks that keep a panel in the first-level cache, and a packed block in the second.
 _DEPTH_BLOCK = 512
@@ -39,6 +39,19 @@ def _copy_panel_row(builder: Any, target: Any, source: Any, columns: Any, later:
             for start in starts:
                 inside = Lanes.first(builder, builder.sub(columns, start))
                 Lanes(builder).store(target, start, inside.load(source, start))
+
+
+@instructions(types.void)
+def _transpose_square(builder: Any, target: Any, source: Any, stride: Any) -> None:
+    """From rows `stride` bytes apart into a panel. Each round interleaves the two halves."""
+    starts = (builder.add(source, builder.mul(stride, INT64(row))) for row in range(LANES))
+    rows, half = [Lanes(builder).load(start, INT64(0)).value for start in starts], LANES // 2
+    orders = [INTS([at + n // 2 + n % 2 * LANES for n in range(LANES)]) for at in (0, half)]
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [builder.shuffle_vector(*pair, order) for pair in pairs for order in orders]
+    for number, row in enumerate(rows):
+        Lanes(builder).store(target, INT64(number * PANEL), Vector(builder, row))
 
 
 @jit.helper
@@ -100,12 +113,18 @@ def pack_transposed(
     for first in range(column, column + columns, PANEL):
         panel = operand(operation, 0, step, first // PANEL)[0]
         width = min(PANEL, column + columns - first)
-        for start in range(0, depth, _TRANSPOSE_BLOCK):
+        corner, stride = operand(operation, 1, step, first)
+        in_squares = depth // LANES * LANES if width == PANEL and not bf16 else 0
+        for start in range(0, in_squares, LANES):
+            for lane in range(0, PANEL, LANES):
+                place = panel + start * PANEL_BYTES + 4 * lane
+                _transpose_square(place, corner + lane * stride + 4 * start, stride)
+        for start in range(in_squares, depth, _TRANSPOSE_BLOCK):
             count = min(_TRANSPOSE_BLOCK, depth - start)
             target = words_at(panel + (start >> bf16) * PANEL_BYTES)
             for lane in range(PANEL):
                 # Lanes past the last column repeat it: their results are never stored.
-                source = operand(operation, 1, step, first + min(lane, width - 1))[0] + 4 * start
+                source = corner + min(lane, width - 1) * stride + 4 * start
                 if bf16:
                     _round_row(workspace, source, count)
                 values = words_at(workspace if bf16 else source)

@@ -43,7 +43,7 @@ def _wants_bf16() -> bool:
 
 def _run(tape: Tape, tensors: Iterable[Tensor]) -> list[Tensor]:
     held = [tensor.contiguous() for tensor in tensors]
-    if not all(tensor.is_cpu and tensor.dtype in _WORDS for tensor in held):
+    if not all(tensor.is_cpu and tensor.dtype in _WORDS and tensor.data_ptr() for tensor in held):
         raise TypeError("the layer is float32 on the CPU, so its input and state must be too")
     return list(map(torch.from_numpy, tape([tensor.data_ptr() for tensor in held])))
 

@@ -1,6 +1,8 @@
 """An LSTM with no zoneout through PyTorch's own operator, which is cuDNN on CUDA."""
 
 import contextlib
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,11 +10,15 @@ from torch import Tensor
 from rnnlm.nn.reference import Result, Tensors
 
 
-def exact_float32() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def exact_float32() -> Iterator[None]:
     """PyTorch lets cuDNN round float32 to 10 bits. This must span the backward pass too."""
-    if not torch.cuda.is_initialized():
-        return contextlib.nullcontext()
-    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    settings: Any = getattr(torch.backends.cudnn, "rnn")  # noqa: B009  # it has no type stub
+    before, settings.fp32_precision = settings.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
 
 
 def lstm(x: Tensor, state: Tensors, weights: Tensors, dtype: torch.dtype) -> Result:

@@ -22,7 +22,7 @@ def find_device(name: str, flag: str) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UserError(
             f"{flag}: this PyTorch ({torch.__version__}) finds no device {name}; "
-            "use cpu (-gpu -1) instead"
+            "use cpu (-gpu -1), or install a PyTorch that was built for it"
         ) from error
     return probe.device
 

@@ -19,14 +19,16 @@ class _Recurrence(torch.autograd.Function):
         results, parts = backend(one_pass, tensors), one_pass.counts[3]
         ctx.backend, ctx.one_pass = backend, one_pass._replace(is_backward=True)
         # y may share memory with a history. An empty view lets autograd notice a change to it.
-        ctx.save_for_backward(results[0][:0], *tensors[:-parts], *results[1 + parts :])
+        ctx.save_for_backward(results[0].detach()[:0], *tensors[:-parts], *results[1 + parts :])
         return tuple(results[: 1 + parts])
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
         sources, weights, zoneouts, _ = ctx.one_pass.counts
-        d_x, *rest = ctx.backend(ctx.one_pass, [*ctx.saved_tensors[1:], *d_results])
+        # Some operators send back zeros that have no memory behind them.
+        real = [d.new_zeros(d.shape) if d._is_zerotensor() else d for d in d_results]
+        d_x, *rest = ctx.backend(ctx.one_pass, [*ctx.saved_tensors[1:], *real])
         skipped = [None] * (sources - 1), [None] * zoneouts
         return None, None, d_x, *skipped[0], *rest[:weights], *skipped[1], *rest[weights:]
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rnnlm.checkpoint import Layer
 from rnnlm.nn.reference import Tensors
-from rnnlm.nn.swap import swapping_out
+from rnnlm.nn.swap import hiding_copies, swapping_out
 
 
 class Stateful(nn.Module):
@@ -47,5 +47,5 @@ class Stateful(nn.Module):
 
     @contextlib.contextmanager
     def _swapping(self, weights: Tensors) -> Iterator[None]:
-        with swapping_out(weights) if self.swap_out else contextlib.nullcontext():
+        with hiding_copies(), swapping_out(weights) if self.swap_out else contextlib.nullcontext():
             yield

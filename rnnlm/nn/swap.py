@@ -38,9 +38,12 @@ def _copy_aside(target: Tensor, source: Tensor, device: torch.device) -> Any:
 class _Swapped:
     def __init__(self, tensor: Tensor, layer: "_Layer") -> None:
         self.layer, self._device = layer, tensor.device
-        self.host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+        # The memory is copied as it lies, since some backward kernels rely on its strides.
+        self._layout = tensor.shape, tensor.stride()
+        span = 1 + sum((size - 1) * stride for size, stride in zip(*self._layout, strict=True))
+        self.host = torch.empty(span, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
         # Held while a copy runs, or its memory could be given to another tensor.
-        self._held: Tensor | None = tensor.detach()
+        self._held: Tensor | None = tensor.detach().as_strided([span], [1])
         self._copied = _copy_aside(self.host, self._held, self._device)
 
     def let_go(self) -> Tensor | None:
@@ -54,6 +57,12 @@ class _Swapped:
             self._held = torch.empty_like(self.host, device=self._device, pin_memory=False)
             self._copied = _copy_aside(self._held, self.host, self._device)
 
+    def take(self) -> Tensor:
+        self.fetch()
+        memory = self.let_go()
+        assert memory is not None
+        return memory.as_strided(*self._layout)
+
     def __del__(self) -> None:
         self.let_go()
 
@@ -62,7 +71,7 @@ class _Layer:
     """One call of one layer. Autograd owns its tensors, and through them the layer."""
 
     def __init__(self, before: "_Layer | None") -> None:
-        self.before = before
+        self.before, self.has_left = before, False
         self.tensors: weakref.WeakSet[_Swapped] = weakref.WeakSet()
 
 
@@ -74,21 +83,32 @@ _latest = _Latest()
 
 
 @contextlib.contextmanager
+def hiding_copies() -> Iterator[None]:
+    """Around long work. After it, the layers that were swapped before it give up their memory."""
+    layer = _latest.layer() if _latest.layer else None
+    yield
+    while layer and not layer.has_left:
+        for swapped in layer.tensors:
+            swapped.let_go()
+        layer.has_left, layer = True, layer.before
+
+
+@contextlib.contextmanager
 def swapping_out(weights: Tensors) -> Iterator[None]:
     """`torch.autograd.graph.save_on_cpu` would also copy the weights, once for every time step."""
     staying = {id(_owner(weight)) for weight in weights}
     layer = _Layer(_latest.layer() if _latest.layer else None)
 
     def pack(tensor: Tensor) -> Tensor | _Swapped:
-        if tensor.is_cpu or not tensor.numel() or id(_owner(tensor)) in staying:
+        if not tensor.numel():
+            return tensor.new_empty(tensor.shape)  # an empty view would hold all its memory
+        if tensor.is_cpu or id(_owner(tensor)) in staying:
             return tensor.detach()
         layer.tensors.add(swapped := _Swapped(tensor, layer))
         return swapped
 
     with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
         yield
-    for swapped in layer.before.tensors if layer.before else ():
-        swapped.let_go()
     if layer.tensors:
         _latest.layer = weakref.ref(layer)
 
@@ -101,10 +121,7 @@ def _unpack(packed: Tensor | _Swapped) -> Tensor:
         layer.before = None
         for swapped in [*layer.tensors, *sorted(before.tensors, key=_size)[:-1]]:
             swapped.fetch()
-    packed.fetch()
-    tensor = packed.let_go()
-    assert tensor is not None
-    return tensor
+    return packed.take()
 
 
 def _size(swapped: _Swapped) -> int:

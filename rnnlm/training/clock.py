@@ -32,11 +32,12 @@ class Clock:
     def begin_steps(self) -> None:
         self._step_began = self.now()
 
-    def tick(self, epoch: Epoch) -> None:
-        """Call when a step has ended."""
+    def tick(self, epoch: Epoch, is_whole: bool) -> None:
+        """Call when a step has ended. It is not whole if it ran ahead, and was only collected."""
         position, before = self._position, self._position.seconds
         position.seconds = self.now()
-        self._fastest_step = min(self._fastest_step, position.seconds - self._step_began)
+        if is_whole or self._fastest_step == math.inf:
+            self._fastest_step = min(self._fastest_step, position.seconds - self._step_began)
         self._step_began = position.seconds
         if before:
             passed = position.seconds - before

@@ -68,13 +68,15 @@ class Learner:
         self.optimizer = Optimizer(self.model, options)
         self._objective: nn.Module = _Objective(self.model)
         if team.size > 1:
-            self._objective = DistributedDataParallel(self._objective, broadcast_buffers=False)
+            self._objective = DistributedDataParallel(self._objective)
         # For each layer with a state, this rank's rows of its parts side by side.
         self.carried: list[Tensor] | None = None
         self._rows = self._rows_at_once = 0
         self._widths = [spec.state_widths for spec in self.model.specs if spec.has_state]
         self._bf16_devices = _bf16_device_types(devices) if options.bf16 else set()
         replays = self._can_replay() if replays is None else replays
+        if options.backend == "triton" and not self._gpus():
+            log.info("No layer is on a GPU, so --backend triton changes nothing.")
         self._graph = graph.Replayed(self._update, devices[0]) if replays else None
         self.steps_ahead = int(self._graph is not None)
 

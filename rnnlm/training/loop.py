@@ -127,7 +127,7 @@ class _Loop:
             step = self._unread.popleft()
             outcome = step.outcome()
             self._record(outcome, step.number, epoch)
-            self._clock.tick(epoch)
+            self._clock.tick(epoch, is_whole=leaving == self._run.learner.steps_ahead)
             self._report.step(outcome, step.number + 1, step.rate_factor, self._clock.seconds_left)
 
     def _is_about_to_end(self, epoch: Epoch) -> bool:

@@ -53,7 +53,8 @@ def apply(
         layer_type="LSTM",
         **({"bf16": True} if bf16_speed > 1.2 * speed else {}),
     )
-    speed = max(speed, bf16_speed * options.bf16) * ranks
+    # Ranks on CPUs often share their cores, and a model too large is the worse mistake.
+    speed = max(speed, bf16_speed * options.bf16) * (1 if device.type == "cpu" else ranks)
     flops = speed * _SHARE_IN_PRODUCTS * max(budget - _SET_UP_SECONDS, budget / 4)
 
     choose(num_epochs=_MOST_EPOCHS, keep_last=1)

@@ -67,7 +67,9 @@ def joined(uses_gpus: bool) -> Iterator[Team]:
     backend = "gloo"
     if uses_gpus and torch.cuda.is_available():
         if int(os.environ["LOCAL_WORLD_SIZE"]) > (count := torch.cuda.device_count()):
-            raise UserError(f"each rank needs a GPU; lower --nproc-per-node to {count}")
+            raise UserError(
+                f"each rank needs a GPU; lower --nproc-per-node to {count}, or give --device cpu"
+            )
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         backend = "cpu:gloo,cuda:nccl" if distributed.is_nccl_available() else backend
     try:
@@ -82,5 +84,11 @@ def joined(uses_gpus: bool) -> Iterator[Team]:
         if not (isinstance(error, distributed.DistError) or re.search("gloo|NCCL", str(error))):
             raise
         raise UserError(
-            "another rank has stopped or cannot be reached; if the run had begun, use --resume"
+            f"another rank has stopped or cannot be reached ({_cause(error)}); "
+            "see its error, and --resume if the run had been saved"
         ) from error
+
+
+def _cause(error: RuntimeError) -> str:
+    """Its first sentence, without the place in PyTorch's source."""
+    return re.sub(r"^\[.*?\] ", "", str(error)).splitlines()[0].partition(". ")[0]
