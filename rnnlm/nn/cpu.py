@@ -17,6 +17,7 @@ from rnnlm.nn import recurrence
 from rnnlm.nn.reference import Result, Tensors
 
 _WORDS = torch.float32, torch.int32
+_LARGE_TABLE = 1 << 19
 
 
 class Embedded(NamedTuple):
@@ -102,6 +103,8 @@ class _Rows(torch.autograd.Function):
 
 
 def rows_of(table: Tensor, ids: Tensor) -> Tensor:
+    if table.numel() < _LARGE_TABLE or not torch.is_grad_enabled():
+        return torch.embedding(table, ids)
     rows: Tensor = _Rows.apply(table, ids)  # type: ignore[no-untyped-call]
     return rows
 
@@ -116,7 +119,7 @@ class _OutputLoss(torch.autograd.Function):
         ctx.save_for_backward(*gradients)
         accuracy = hits.dot(shares)
         ctx.mark_non_differentiable(accuracy)
-        return losses.double().dot(shares.double()).float(), accuracy
+        return (losses * shares).sum(), accuracy
 
     @staticmethod
     @once_differentiable

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
@@ -33,7 +32,9 @@ class Loss(NamedTuple):
 
 
 def device_of(layer: nn.Module) -> torch.device:
-    return next(itertools.chain(layer.parameters(), layer.buffers())).device
+    """This runs several times a step, where `parameters()` would be ten times as slow."""
+    first = next(iter((layer._parameters or layer._buffers).values()))
+    return cast(Tensor, first).device
 
 
 class LanguageModel(nn.Module):

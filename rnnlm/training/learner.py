@@ -92,7 +92,9 @@ class Learner:
         if self._options.carry_state and self.carried is None:
             sizes = zip(self._widths, self.model.state_devices, strict=True)
             self.carried = [torch.zeros(batch.inputs.shape[1], sum(w), device=d) for w, d in sizes]
-        settings = torch.tensor([rate_factor, is_masked], dtype=torch.float64)
+        # No loss is below a limit of 0, so a batch that is all masked changes nothing.
+        limit = 0 if is_masked else ABSURD_LOSS
+        settings = torch.tensor([rate_factor, limit], dtype=torch.float64)
         update = self._graph or self._update
         figures, *carried = update([settings, *batch, *(self.carried or [])])
         self.carried, read = carried or None, graph.download(figures)
@@ -107,7 +109,7 @@ class Learner:
 
     def _update(self, inputs: list[Tensor]) -> list[Tensor]:
         """From tensors to tensors, so that a CUDA graph can replay it."""
-        (factor, is_masked), count = inputs[0], len(Batch._fields)
+        (factor, limit), count = inputs[0], len(Batch._fields)
         batch, carried = Batch(*inputs[1 : 1 + count]), inputs[1 + count :]
         self.optimizer.clear_gradients()
         sums, finals = [], []
@@ -124,12 +126,12 @@ class Learner:
             finals.append([torch.cat(parts, 1).detach() for parts in final] if carried else [])
         figures = self._team.total(sum(sums[1:], sums[0]))
 
-        is_sound = (figures[0] < ABSURD_LOSS) & (is_masked == 0).to(figures.device)
+        is_sound = figures[0] < limit.to(figures.device)
         is_applied = self.optimizer.step(factor, is_sound, may_wait=self._graph is None)
         carried = [torch.cat(pieces) for pieces in zip(*finals, strict=True)]
         # A state that made a bad step would spoil every later one.
         carried = [
-            each.where(is_applied.to(each.device) | is_masked.bool().to(each.device), 0)
+            each.where(is_applied.to(each.device) | (limit == 0).to(each.device), 0)
             for each in carried
         ]
         return [torch.cat([figures, is_applied[None]]), *carried]

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.linalg import vector_norm
 from torch.optim.adamw import adamw
 
 from rnnlm.nn.layers import Recurrent
@@ -47,7 +46,8 @@ class Optimizer:
         options = self._options
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         # Before clamping, which would turn an infinity into a plausible number.
-        norm = vector_norm(torch.stack([vector_norm(g).to(is_sound.device) for g in gradients]))
+        squares = [flat.dot(flat).to(is_sound.device) for flat in map(torch.flatten, gradients)]
+        norm = torch.stack(squares).sum().sqrt()
         is_sound = is_sound & (norm < math.inf)
         if may_wait and not is_sound:
             return is_sound
