@@ -1,6 +1,7 @@
 """`python -m benchmarks.jobs NAME ARGUMENT…` does one job, and prints its tokens a second.
 
-A job repeats for a second, and its best time counts. Late imports keep its memory its own.
+A job runs twice or more, for a second or more, and its best time counts. Late imports keep its
+memory its own.
 """
 
 import sys
@@ -71,11 +72,11 @@ def score_on_torch(vocabulary: str, layers: str, width: str, length: str) -> Job
 
 def main() -> None:
     name, *arguments = sys.argv[1:]
-    job, fastest, began = globals()[name](*arguments), 0.0, time.perf_counter()
-    while time.perf_counter() - began < 1:
+    job, rates, began = globals()[name](*arguments), [], time.perf_counter()
+    while len(rates) < 2 or time.perf_counter() - began < 1:
         start = time.perf_counter()
-        fastest = max(fastest, job() / (time.perf_counter() - start))
-    print(fastest)
+        rates.append(job() / (time.perf_counter() - start))
+    print(max(rates))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,7 +29,21 @@ def write(path: Path, bundle: Bundle) -> None:
     arrays = {"weights": weights, **bundle.arrays}
     text = json.dumps({"checkpoint": document, "facts": bundle.facts}, allow_nan=False)
     metadata = {"rnnlm": text, "sha256": _checksum(text, arrays)}
-    files.write(path, safetensors.numpy.save(arrays, metadata))
+    # Writing to a file needs no copy in memory. But the library makes a private temporary file, so
+    # it gets a folder that the next save clears.
+    folder = path.with_name(f".{path.name}.saving")
+    with files.replacing(path) as (partial,):
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        try:
+            safetensors.numpy.save_file(arrays, folder / path.name, metadata)
+            partial.touch()
+            shutil.copymode(partial, folder / path.name)
+            os.replace(folder / path.name, partial)
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def read(path: Path) -> Bundle:

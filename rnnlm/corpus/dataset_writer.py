@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
@@ -55,6 +56,7 @@ def write_h5(
     checksum = hashlib.sha256()
     # The 1.8 format checksums its own structure, and every reader since 2008 opens it.
     with (
+        ThreadPoolExecutor(1) as helper,
         path.open("w+b") as raw,
         h5py.File(raw, "w", libver=("v108", "v108")) as file,
         Progress("Writing", sum(map(len, spools.values())), "values") as progress,
@@ -66,13 +68,14 @@ def write_h5(
             ]
             offset = 0
             for block in spool.blocks():
-                checksum.update(block.data)
+                hashing = helper.submit(checksum.update, block.data)
                 start = offset
                 for array in arrays:
                     part = block[max(-start, 0) : max(len(array) - start, 0)]
                     if len(part):
                         array[max(start, 0) : max(start, 0) + len(part)] = part
                     start -= len(array)
+                hashing.result()
                 offset += len(block)
                 progress.advance(len(block))
         file.attrs[dataset.CONTENT_ATTRIBUTE] = np.bytes_(checksum.hexdigest())

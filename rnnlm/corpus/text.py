@@ -10,6 +10,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import webencodings
 
 from rnnlm.corpus.sources import Source
@@ -130,7 +131,7 @@ def _decode(blocks: Iterable[bytes], name: str, encoding: str, flag: str) -> Ite
                     f"{name} is full of NUL characters: if it is text, save it as UTF-8 or try "
                     f"{flag} utf-16-le; if not, leave it out or use --tokens bytes"
                 )
-            line += text.count("\n") or text.count("\r")
+            line += _count_newlines(text) or text.count("\r")
             yield text
     except UnicodeDecodeError as error:
         line += len((error.object[: error.start] + b".").splitlines()) - 1
@@ -142,6 +143,12 @@ def _decode(blocks: Iterable[bytes], name: str, encoding: str, flag: str) -> Ite
         ) from error
     except UnicodeError as error:
         raise UserError(f"{name} is not valid {encoding} ({error}); change {flag}") from error
+
+
+def _count_newlines(text: str) -> int:
+    if not text.isascii():
+        return text.count("\n")
+    return int(np.count_nonzero(np.frombuffer(text.encode(), np.uint8) == ord("\n")))  # quicker
 
 
 def _unify_newlines(texts: Iterable[str]) -> Iterator[str]:
