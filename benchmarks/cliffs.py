@@ -14,7 +14,9 @@ from typing import Any
 import torch
 
 from benchmarks import yardstick
-from rnnlm.training.architecture import fresh_layers
+from rnnlm.corpus.text import TextSettings
+from rnnlm.corpus.vocabulary import Vocabulary
+from rnnlm.training.architecture import starting_layers
 from rnnlm.training.batches import Batch
 from rnnlm.training.learner import Learner
 from rnnlm.training.options import TrainOptions
@@ -30,7 +32,8 @@ def our_step(
     **flags: Any,
 ) -> Step:  # fmt: skip
     options, length = TrainOptions(**flags), len(tokens) // 2
-    layers = fresh_layers(options, vocabulary)
+    spellings = tuple(str(number).encode() for number in range(vocabulary))
+    layers = starting_layers(options, None, Vocabulary(spellings, TextSettings()))
     devices = [torch.device(options.device or "cpu")] * len(layers)
     learner = Learner(layers, devices, options, replays=replays)
     ids = tokens.int()
