@@ -77,6 +77,7 @@ def test_lines_are_scored_from_one_newline_to_the_next(cli, kind):
     assert cli(*flags, stdin=b"ab\n").out.split() == [
         f"{row['loss']:.4f}", f"{row['bpc']:.4f}", "3", "ab",
     ]  # fmt: skip
+    assert "is empty" in cli.refuses(*flags)
     assert "line 2 has 'z'" in cli.refuses(*flags, stdin=b"a\nz")
 
 

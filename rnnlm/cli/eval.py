@@ -47,7 +47,9 @@ def main(arguments: Sequence[str]) -> int:
     if options.text:
         name, blocks = ", ".join(options.text), options.read(options.text, vocabulary.settings)
         if options.per_line:
-            _print_lines(model, text.lines(blocks, name), options.json)
+            if not (first := next(blocks, "")):
+                raise UserError(f"{name} is empty")
+            _print_lines(model, text.lines(itertools.chain([first], blocks), name), options.json)
             return 0
         tokens = model.encoder.encode(blocks, name, options.skip_unknown)
     else:
