@@ -108,7 +108,7 @@ def test_ranks_agree_on_the_preset_and_the_budget(prepared):
 
 def test_all_ranks_skip_a_step_that_is_bad_on_one(prepared):
     Path("sitecustomize.py").write_text("""
-import itertools, os
+import atexit, itertools, os, pathlib
 if os.environ.get("RANK") == "1":
     from rnnlm.nn.model import LanguageModel
     real, calls = LanguageModel.loss, itertools.count(1)
@@ -116,9 +116,13 @@ if os.environ.get("RANK") == "1":
         result = real(*arguments)
         return result._replace(nats=result.nats * (float("nan") if next(calls) == 3 else 1))
     LanguageModel.loss = loss
+    tasks = lambda: pathlib.Path("/proc/self/task").glob("*/comm")
+    atexit.register(lambda: print("gloo threads:", sum("gloo" in t.read_text() for t in tasks())))
 """)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", os.pathsep.join([os.getcwd(), str(ROOT)]))
         with torchrun(2, *TINY, "--max-batches", 5, "--dropout", 0.2) as job:
-            assert finish(job).count("Skipped step 3") == 1
+            log = finish(job)
+    assert log.count("Skipped step 3") == 1
+    assert "gloo threads: 0" in log  # one that is left can abort the exit
     assert len(stats_of()["train_loss"]) == 4

@@ -2,6 +2,8 @@
 
 import contextlib
 import datetime
+import gc
+import importlib
 import logging
 import os
 import re
@@ -72,6 +74,8 @@ def joined(uses_gpus: bool) -> Iterator[Team]:
             )
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         backend = "cpu:gloo,cuda:nccl" if distributed.is_nccl_available() else backend
+    # DistributedDataParallel loads this, whose default arguments would hold the group for ever.
+    importlib.import_module("torch.distributed.nn")
     try:
         distributed.init_process_group(backend, timeout=_PATIENCE)
         team = Team(distributed.get_rank(), distributed.get_world_size())
@@ -79,6 +83,9 @@ def joined(uses_gpus: bool) -> Iterator[Team]:
             logging.getLogger("rnnlm").setLevel(logging.ERROR)
         yield team
         team.most(0)  # or a quick rank's exit would break the others' last exchange
+        # A DistributedDataParallel in a cycle would keep the group's threads alive into the
+        # interpreter's shutdown, where one that frees a tensor aborts the process.
+        gc.collect()
         distributed.destroy_process_group()
     except RuntimeError as error:
         if not (isinstance(error, distributed.DistError) or re.search("gloo|NCCL", str(error))):
