@@ -3,6 +3,7 @@
 import codecs
 import concurrent.futures
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -196,3 +197,11 @@ def test_the_state_ends_with_a_stop_that_falls_inside_a_token():
         np.testing.assert_array_equal(stream.state, model.start(ids).state)
         lasts.add(len(text) - stream.written)
     assert lasts == {1, 2}
+
+
+def test_a_model_frees_its_engine_with_no_collection():
+    model = opened()
+    model.generate(stop="a", bad_words="b")
+    engine = weakref.ref(model.engine)
+    del model
+    assert engine() is None

@@ -47,9 +47,7 @@ def main(arguments: Sequence[str]) -> int:
     if options.text:
         name, blocks = ", ".join(options.text), options.read(options.text, vocabulary.settings)
         if options.per_line:
-            if not (first := next(blocks, "")):
-                raise UserError(f"{name} is empty")
-            _print_lines(model, text.lines(itertools.chain([first], blocks), name), options.json)
+            _print_lines(model, text.lines(text.not_empty(blocks, name), name), options.json)
             return 0
         tokens = model.encoder.encode(blocks, name, options.skip_unknown)
     else:

@@ -89,4 +89,5 @@ def _as_typed(argument: str) -> str:
 def _listed(item: str) -> list[str]:
     """Commas separate words, unless there is nothing else."""
     parts = re.split("[,，、،]", item)
-    return [*filter(None, map(str.strip, parts))] or [item] if len(parts) > 1 else [item]
+    words = [part.strip() for part in parts if part.strip()]
+    return words if len(parts) > 1 and words else [item]

@@ -1,6 +1,5 @@
 """rnnlm novelty"""
 
-import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,9 +36,8 @@ def main(arguments: Sequence[str]) -> int:
     sources.find([options.sample, *options.corpus])  # refuses a wrong path before the work
     sample = _read_sample(options.sample, options.sample_encoding)
     corpus = options.read(options.corpus, text.TextSettings())
-    if not (first := next(corpus, "")):
-        raise UserError(f"{', '.join(options.corpus)} is empty")
-    copied = copied_lengths(_codes(sample), map(_codes, itertools.chain([first], corpus)))
+    corpus = text.not_empty(corpus, ", ".join(options.corpus))
+    copied = copied_lengths(_codes(sample), map(_codes, corpus))
 
     end, longest = int(copied.argmax()) + 1, int(copied.max())
     lengths = np.arange(1, min(longest + 1, options.max_length, len(sample)) + 1)
@@ -60,17 +58,14 @@ def main(arguments: Sequence[str]) -> int:
 
 def _read_sample(name: str, encoding: str) -> str:
     sample = ""
-    for block in text.read(
-        sources.find([name]), text.TextSettings(), encoding, "--sample-encoding"
-    ):
+    blocks = text.read(sources.find([name]), text.TextSettings(), encoding, "--sample-encoding")
+    for block in text.not_empty(blocks, name):
         sample += block
         if len(sample) > MAX_NOVELTY_SAMPLE:
             raise UserError(
                 f"{name} is over the limit of {MAX_NOVELTY_SAMPLE:,} characters for a sample; "
                 "the sample comes first, then the corpus"
             )
-    if not sample:
-        raise UserError(f"{name} is empty")
     return sample
 
 

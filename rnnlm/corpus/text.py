@@ -6,6 +6,7 @@ surrogate escapes, so none is lost.
 
 import codecs
 import io
+import itertools
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -80,6 +81,12 @@ def of_string(text: str, name: str, settings: TextSettings) -> str:
     if settings.tokens == "bytes":
         return text
     return "".join(_normalise([text.removeprefix("\ufeff")], name, settings))
+
+
+def not_empty(blocks: Iterator[str], name: str) -> Iterator[str]:
+    if not (first := next(blocks, "")):
+        raise UserError(f"{name} is empty")
+    return itertools.chain([first], blocks)
 
 
 def lines(blocks: Iterable[str], name: str) -> Iterator[str]:

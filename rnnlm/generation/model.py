@@ -15,6 +15,7 @@ from rnnlm.corpus import text as texts
 from rnnlm.corpus.known import KnownText
 from rnnlm.corpus.tokenizer import Encoder
 from rnnlm.corpus.tokens import Ids
+from rnnlm.corpus.vocabulary import Vocabulary
 from rnnlm.errors import UserError
 from rnnlm.generation import scoring
 from rnnlm.generation.batch import Batch
@@ -41,8 +42,12 @@ class Model:
         self.checkpoint, self.vocabulary = checkpoint, checkpoint.vocabulary
         self.engine, self.skip_unknown = engine, skip_unknown
         self.encoder = Encoder(self.vocabulary)
-        self._stops = functools.lru_cache(_REMEMBERED_LISTS)(self._new_stops)
-        self._bad_words = functools.lru_cache(_REMEMBERED_LISTS)(self._new_bad_words)
+        # Not methods: a cycle through the caches would keep the engine's memory after the model.
+        remembered = functools.lru_cache(_REMEMBERED_LISTS)
+        self._stops = remembered(
+            functools.partial(_stops, self.vocabulary, self.encoder, skip_unknown)
+        )
+        self._bad_words = remembered(functools.partial(_bad_words, self.vocabulary))
 
     @classmethod
     def open(
@@ -148,17 +153,21 @@ class Model:
             for number in itertools.count()
         )
 
-    def _new_stops(self, stops: tuple[str, ...]) -> Stops:
-        for stop in stops:
-            self.encode(stop, "--stop")  # the model could never write an unknown character
-        cleaned = [texts.to_bytes(self.clean(stop, "--stop") or stop) for stop in stops]
-        return Stops(cleaned, self.vocabulary.tokens)
 
-    def _new_bad_words(self, words: tuple[str, ...]) -> BadWords:
-        cleaned = [self.clean(word, "--bad-words") or word for word in words]
-        if not all(map(_is_unicode, cleaned)):
-            raise UserError("--bad-words holds bytes that are not UTF-8")
-        return BadWords(cleaned, self.vocabulary.tokens)
+def _stops(
+    vocabulary: Vocabulary, encoder: Encoder, skip_unknown: bool, stops: tuple[str, ...]
+) -> Stops:
+    cleaned = [texts.of_string(stop, "--stop", vocabulary.settings) or stop for stop in stops]
+    for stop in cleaned:  # the model could never write an unknown character
+        list(encoder.encode([stop], "--stop", skip_unknown))
+    return Stops(list(map(texts.to_bytes, cleaned)), vocabulary.tokens)
+
+
+def _bad_words(vocabulary: Vocabulary, words: tuple[str, ...]) -> BadWords:
+    cleaned = [texts.of_string(word, "--bad-words", vocabulary.settings) or word for word in words]
+    if not all(map(_is_unicode, cleaned)):
+        raise UserError("--bad-words holds bytes that are not UTF-8")
+    return BadWords(cleaned, vocabulary.tokens)
 
 
 def _is_unicode(text: str) -> bool:

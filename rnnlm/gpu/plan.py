@@ -59,6 +59,9 @@ class Plan:
     def added(self, one: Tensor, other: Tensor) -> Tensor:
         return one + other
 
+    def copied(self, array: Tensor) -> Tensor:
+        return array.clone()
+
     @contextlib.contextmanager
     def recurrence(self) -> Iterator[None]:
         self._recurrent = []

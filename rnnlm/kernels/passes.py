@@ -29,17 +29,13 @@ class Pass(NamedTuple):
         plan = new_plan(*source[-1].shape[:2], saves=self.saves, reverse=self.is_backward)
         x: Input = Dense(*source) if len(source) == 1 else Lookup(*source)
         cell, parts = CELLS[self.kind], self.counts[3]
-
-        def copied(part: Array) -> Array:
-            return plan.added(part, plan.constant(0, part.shape[-1]))
-
         if not self.is_backward:
             y, histories, saved = cell.forward(plan, x, rest, weights, zoneout, self.state_only)
             plan.run()
-            finals = [copied(history[-1]) for history in histories]
+            finals = [plan.copied(history[-1]) for history in histories]
             kept = [*histories, *saved] if self.saves else []
             return [finals[0] if self.state_only else y, *finals, *kept]
         forward = Forward(None, rest[:parts], rest[parts : -1 - parts])
-        d_y, d_state = rest[-1 - parts], list(map(copied, rest[-parts:]))
+        d_y, d_state = rest[-1 - parts], list(map(plan.copied, rest[-parts:]))
         gradients = cell.backward(plan, x, forward, weights, zoneout, d_y, d_state)
         return [gradients.input, *gradients.weights, *gradients.state]

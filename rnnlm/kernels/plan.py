@@ -72,11 +72,13 @@ class Plan:
         self._add_now(array.reshape(-1, shape[-1]), self.constant(0, shape[-1]))
         return array
 
-    def added(self, one: Floats, other: Floats | None = None) -> Floats:
-        """With no `other`, a copy."""
+    def added(self, one: Floats, other: Floats) -> Floats:
         total = tape.empty(*one.shape)
         self._add_now(total, one, other)
         return total
+
+    def copied(self, array: Floats) -> Floats:
+        return self.added(array, self.constant(0, array.shape[-1]))
 
     @contextlib.contextmanager
     def recurrence(self) -> Iterator[None]:

@@ -137,10 +137,8 @@ class Learner:
         return [torch.cat([figures, is_applied[None]]), *carried]
 
     def _can_replay(self) -> bool:
-        options, is_one_gpu = (
-            self._options,
-            self._gpus() == set(self._devices) == {self._devices[0]},
-        )
+        options = self._options
+        is_one_gpu = self._gpus() == set(self._devices) == {self._devices[0]}
         is_simple = is_one_gpu and self._team.size == 1 and not options.swapoutlayers
         return is_simple and options.backend == "triton"
 

@@ -62,10 +62,9 @@ class Optimizer:
             matrix = self.parameters[index]
             sound = gradients[index] if may_wait else gradients[index].where(is_sound, 0)
             rate, gate = ((options.muon_rate * factor).to(matrix), is_sound.to(matrix))
-            for parts in zip(
-                *(t.split(blocks) for t in (matrix, sound, self.state[index][0])), strict=True
-            ):
-                muon.update(parts[0], parts[1], parts[2], rate, options.weight_decay, gate)
+            parts = (tensor.split(blocks) for tensor in (matrix, sound, self.state[index][0]))
+            for weight, gradient, momentum in zip(*parts, strict=True):
+                muon.update(weight, gradient, momentum, rate, options.weight_decay, gate)
         rate = options.learning_rate * factor
         for (device, decay), members in self._adamw.items():
             means, squares, counts = map(list, zip(*(self.state[i] for i in members), strict=True))

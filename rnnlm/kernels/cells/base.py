@@ -44,6 +44,9 @@ class Plan(Protocol):
     def added(self, one: Array, other: Array) -> Array:
         """The sum of two vectors, worked out at once."""
 
+    def copied(self, array: Array) -> Array:
+        """As it stands now."""
+
     def recurrence(self) -> contextlib.AbstractContextManager[None]:
         """Marks the operations that need the previous step's results."""
 

@@ -61,6 +61,4 @@ def backward(
         plan.product(d_state[0], d_gates, w_hh, d_state[0])
     plan.weight_gradient(d_hh, d_gates, h[:-1])
     d_x = x.finish_backward(plan, d_gates, w_ih.T, d_ih.T, d_bias)
-    return Gradients(
-        d_x, d_state, [d_ih, d_hh, d_bias, plan.added(d_bias, plan.constant(0, len(b_ih)))]
-    )
+    return Gradients(d_x, d_state, [d_ih, d_hh, d_bias, plan.copied(d_bias)])
